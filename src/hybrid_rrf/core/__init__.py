@@ -1,0 +1,1 @@
+"""Run the legs, identify, fuse, annotate. Nothing in this package imports a framework."""

@@ -1,0 +1,38 @@
+"""The keys that say what a result is, and how its score came about."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from hybrid_rrf.core.chunks import to_chunk
+
+NOTICE = "ranking, not verification"
+ANNOTATION_KEYS = (
+    "rrf_notice",
+    "rrf_id",
+    "rrf_rank",
+    "rrf_score",
+    "rrf_rule",
+    "rrf_legs",
+    "rrf_notes",
+)
+EXPLANATION = (
+    f"These passages are a {NOTICE}: a high rank does not show that a passage is true, "
+    "current or an answer to the question."
+)
+
+
+def describe_rule(method: str, c: float, auto: bool) -> str:
+    """The formula behind a score, as text."""
+    if method == "minmax":
+        rule = "minmax: sum(weight * (score - min) / (max - min))"
+    else:
+        rule = f"sum(weight / ({c:.15g} + rank))"
+    return f"{rule}, auto weights" if auto else rule
+
+
+def format_context(results: Iterable[Any]) -> str:
+    """Write documents, nodes or hits as a model's context, with the notice and each chunk's id."""
+    chunks = [to_chunk(result) for result in results]
+    # Some rerankers drop a document's id, but they keep its metadata.
+    passages = [f"[id: {c.id or c.metadata.get('rrf_id')}]\n{c.text}" for c in chunks]
+    return "\n\n".join([EXPLANATION, *(passages or ["No passage was found."])])

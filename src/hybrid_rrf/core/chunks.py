@@ -1,0 +1,121 @@
+"""One shape for a chunk, whichever framework it came from."""
+
+import copy
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Metadata = dict[str, Any]
+
+# LlamaIndex's stores file the id of a node's source document under each of these keys.
+SOURCE_DOCUMENT_KEYS = ("ref_doc_id", "doc_id", "document_id")
+_SOURCE_RELATIONSHIP = "1"
+_RECORD_KEYS = ("id", "text", "metadata", "vector", "embedding")
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A piece of text with its id and metadata."""
+
+    id: str | None
+    text: str
+    metadata: Metadata = field(default_factory=dict)
+    # The LlamaIndex node behind the chunk: the object itself, or its fields as a store keeps them.
+    node: Any = field(default=None, repr=False, compare=False)
+    vector: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def fields(self) -> Metadata:
+        """What filters and identity read: the metadata, and the place that a node keeps apart."""
+        if self.node is None:
+            return self.metadata
+        if isinstance(self.node, dict):
+            source = self.node.get("relationships", {}).get(_SOURCE_RELATIONSHIP, {}).get("node_id")
+            start = self.node.get("start_char_idx")
+        else:
+            source, start = self.node.ref_doc_id, getattr(self.node, "start_char_idx", None)
+        implied = dict.fromkeys(SOURCE_DOCUMENT_KEYS, source) if source else {}
+        if start is not None:
+            implied["start_char_idx"] = start
+        return implied | self.metadata
+
+
+def is_a(thing: object, module: str, name: str) -> bool:
+    """`isinstance` without the import: an object of a class means that its module is loaded."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(thing, kind)
+
+
+def copy_metadata(metadata: Metadata) -> Metadata:
+    """A copy that shares no list or dict with the original."""
+    return {
+        key: copy.deepcopy(value) if isinstance(value, list | dict | set) else value
+        for key, value in metadata.items()
+    }
+
+
+def to_chunk(item: Any) -> Chunk:
+    """View a LangChain document, LlamaIndex node, hit, record or string as a chunk."""
+    if isinstance(item, Chunk):
+        return item
+    if isinstance(item, str):
+        return Chunk(None, item)
+    if isinstance(item, Mapping):
+        return _from_record(item)
+    if hasattr(item, "page_content"):
+        return Chunk(item.id or None, item.page_content, item.metadata)
+    if hasattr(item, "node_id"):
+        node = getattr(item, "node", item)
+        return Chunk(node.node_id, node.get_content(), node.metadata, node, node.embedding)
+    raise TypeError(
+        f"A {type(item).__name__} is not a chunk. Pass LangChain documents, LlamaIndex nodes, "
+        'strings, or records such as {"id": "a", "text": "...", "metadata": {}}.'
+    )
+
+
+def _from_record(record: Mapping[str, Any]) -> Chunk:
+    if "text" not in record or record.keys() - _RECORD_KEYS:
+        raise ValueError(
+            f"A record has the keys {list(record)}. It needs 'text', and may have 'id', "
+            "'metadata' and 'vector'. Put anything else inside 'metadata'."
+        )
+    id_ = record.get("id")
+    return Chunk(
+        None if id_ is None or id_ == "" else str(id_),
+        record["text"],
+        record.get("metadata") or {},
+        vector=record.get("vector", record.get("embedding")),
+    )
+
+
+def revised(item: Any, chunk: Chunk) -> Any:
+    """A copy of `item`, of its own type, with the id, text and metadata of `chunk`."""
+    metadata = copy_metadata(chunk.metadata)
+    if isinstance(item, Chunk):
+        clone = copy.copy(item)
+        clone.id, clone.text, clone.metadata = chunk.id, chunk.text, metadata
+        return clone
+    if isinstance(item, str | Mapping):
+        record = {} if isinstance(item, str) else item
+        return {**record, "id": chunk.id, "text": chunk.text, "metadata": metadata}
+    if hasattr(item, "page_content"):
+        changes = {"id": chunk.id, "page_content": chunk.text, "metadata": metadata}
+        return item.model_copy(update=changes)
+    if hasattr(item, "node"):
+        return item.model_copy(update={"node": revised(item.node, chunk)})
+    node = item.model_copy(
+        update={
+            "id_": chunk.id,
+            "metadata": metadata,
+            "relationships": copy.deepcopy(item.relationships),
+            "excluded_llm_metadata_keys": list(item.excluded_llm_metadata_keys),
+            "excluded_embed_metadata_keys": list(item.excluded_embed_metadata_keys),
+        }
+    )
+    if node.get_content() != chunk.text:
+        node.set_content(chunk.text)
+        node.embedding = None
+        if getattr(node, "start_char_idx", None) is not None:
+            node.end_char_idx = node.start_char_idx + len(chunk.text)
+    return node

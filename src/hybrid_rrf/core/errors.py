@@ -1,0 +1,58 @@
+"""The errors that callers may want to catch by kind."""
+
+from importlib.util import find_spec
+
+
+class LegError(RuntimeError):
+    """A leg failed. `failures` maps the name of each failed leg to its exception."""
+
+    def __init__(self, message: str, failures: dict[str, BaseException] | None = None) -> None:
+        super().__init__(message)
+        self.failures = failures or {}
+
+
+class LegTimeoutError(LegError, TimeoutError):
+    """Every leg that failed did so by missing the timeout."""
+
+
+class FilterError(ValueError):
+    """A filter is malformed, or cannot bind every leg."""
+
+
+class StoreError(RuntimeError):
+    """An index's store could not be read or written."""
+
+
+class BulkError(StoreError):
+    """Part of a write to a cluster failed. `failures` gives the reason for each id."""
+
+    def __init__(self, failures: dict[str, str]) -> None:
+        reasons = "; ".join(f"{id_!r}: {reason}" for id_, reason in list(failures.items())[:20])
+        super().__init__(
+            f"{len(failures)} items were not written, and the others were. Send these again "
+            f"(all are in the error's `failures`): {reasons}"
+        )
+        self.failures = failures
+
+
+def require(module: str, extra: str) -> None:
+    """Fail with the install command unless an optional dependency is there."""
+    try:
+        found = find_spec(module)
+    except ImportError:
+        found = None
+    if found is None:
+        raise ImportError(
+            f"{module} is not installed. In your clone of hybrid-rrf, run: "
+            f'pip install ".[{extra}]" (the extra hybrid-rrf[{extra}])'
+        )
+
+
+def leg_failure(failures: dict[str, BaseException]) -> LegError:
+    """One error that names each failed leg."""
+    message = " ".join(
+        f"The leg {name!r} failed: {type(error).__name__}: {str(error).rstrip('.')}."
+        for name, error in failures.items()
+    )
+    late = all(isinstance(error, TimeoutError) for error in failures.values())
+    return (LegTimeoutError if late else LegError)(message, failures)

@@ -1,0 +1,77 @@
+"""Join chunks that stood side by side in their source."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from hybrid_rrf.core.chunks import Chunk, revised, to_chunk
+from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
+
+T = TypeVar("T")
+
+# Splitters strip the space between chunks, which is at most a blank line with Windows line ends.
+_MAX_GAP = 4
+
+
+def merge_adjacent(results: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -> list[T]:
+    """Join results of one source, version and page whose text touches or overlaps.
+
+    A joined passage takes the position, id and annotation of its best member, and its notes
+    list the others. The results may be documents, nodes or hits; they are not changed.
+    """
+    items = list(results)
+    chunks = [to_chunk(item) for item in items]
+    pages: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for position, chunk in enumerate(chunks):
+        source, version, page, start = keys.of(chunk.fields)
+        if source is not None and isinstance(start, int) and start >= 0:
+            pages[repr((source, version, page))].append((start, position))
+
+    merged = {position: revised(item, chunks[position]) for position, item in enumerate(items)}
+    for members in pages.values():
+        for start, text, positions in _runs(sorted(members), chunks):
+            best, *others = sorted(positions)
+            if others:
+                ids = [chunks[position].id for position in positions]
+                merged[best] = _passage(items[best], start, text, ids, keys)
+                for position in others:
+                    del merged[position]
+    return list(merged.values())
+
+
+def _runs(members: list[tuple[int, int]], chunks: list[Chunk]) -> list[tuple[int, str, list[int]]]:
+    runs: list[tuple[int, str, list[int]]] = []
+    for start, position in members:
+        text = chunks[position].text
+        if runs:
+            run_start, run_text, positions = runs[-1]
+            overlap = run_text[start - run_start :]
+            gap = start - run_start - len(run_text)
+            # An overlap that reads differently means that the offsets are not of one text.
+            if gap <= _MAX_GAP and overlap[: len(text)] == text[: len(overlap)]:
+                space = " " if gap == 1 else "\n" * gap
+                joined = run_text + space + text[len(overlap) :]
+                runs[-1] = (run_start, joined, [*positions, position])
+                continue
+        runs.append((start, text, [position]))
+    return runs
+
+
+def _passage(item: T, start: int, text: str, ids: list[str | None], keys: PlaceKeys) -> T:
+    chunk = to_chunk(item)
+    metadata: dict[str, Any] = chunk.metadata | {
+        key: start for key in keys.start if key in chunk.metadata
+    }
+    note = f"Joined from the adjacent chunks {ids}; the score is that of {chunk.id!r} alone."
+    metadata["rrf_notes"] = [*metadata.get("rrf_notes", ()), note]
+    passage: T = revised(item, replace(chunk, text=text, metadata=metadata))
+    joined = to_chunk(passage)
+    if isinstance(joined.node, dict):
+        joined.node = joined.node | {"start_char_idx": start, "end_char_idx": start + len(text)}
+    elif getattr(joined.node, "start_char_idx", None) is not None:
+        joined.node.start_char_idx, joined.node.end_char_idx = start, start + len(text)
+    if joined.node is not None and not isinstance(joined.node, dict):
+        joined.node.excluded_llm_metadata_keys.append("rrf_notes")
+        joined.node.excluded_embed_metadata_keys.append("rrf_notes")
+    return passage

@@ -1,0 +1,51 @@
+"""LlamaIndex nodes as plain data, read and written without importing LlamaIndex."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS, Chunk, Metadata
+
+_NODE_KEYS = frozenset({"_node_content", "_node_type", *SOURCE_DOCUMENT_KEYS})
+# Flattening a node writes over these keys, so a store's value for them may not be the user's.
+OVERWRITTEN_KEYS = frozenset({*SOURCE_DOCUMENT_KEYS, "node_id", "start_char_idx"})
+_KEPT_IN_CHUNK = frozenset({"id_", "text", "text_resource", "metadata", "embedding"})
+
+
+def node_fields(node: Any) -> dict[str, Any] | None:
+    """What a node holds beyond its id, text, metadata and vector."""
+    if node is None or isinstance(node, dict):
+        return node
+    fields: dict[str, Any] = node.model_dump(mode="json", exclude=set(_KEPT_IN_CHUNK))
+    return fields | {"python_class": type(node).__qualname__}
+
+
+def from_flat(id_: str, text: str | None, flat: Mapping[str, Any] | None) -> Chunk:
+    """Read a store's row, which may be a node that LlamaIndex flattened into metadata."""
+    if not flat or "_node_content" not in flat:
+        return Chunk(id_, text or "", dict(flat or {}))
+    content = json.loads(flat["_node_content"])
+    original = content.get("metadata", {})
+    # The flat keys win: they are what the store filters on, and what other programs edit.
+    metadata = {key: value for key, value in flat.items() if key not in _NODE_KEYS}
+    for key, value in original.items():
+        if key in OVERWRITTEN_KEYS or (value is None and metadata.get(key, "") == ""):
+            metadata[key] = value
+    if text is None:
+        text = content.get("text") or (content.get("text_resource") or {}).get("text")
+    node = {key: value for key, value in content.items() if key not in _KEPT_IN_CHUNK}
+    return Chunk(id_, text or "", metadata, {"class_name": flat.get("_node_type"), **node})
+
+
+def to_flat(chunk: Chunk) -> Metadata:
+    """The metadata under which LlamaIndex's own stores would file the chunk."""
+    node = node_fields(chunk.node)
+    if node is None:
+        return chunk.metadata
+    content = node | {"id_": chunk.id, "text": "", "metadata": chunk.metadata}
+    return {
+        **dict.fromkeys(SOURCE_DOCUMENT_KEYS, chunk.fields.get("ref_doc_id", "None")),
+        **chunk.metadata,
+        "_node_content": json.dumps(content, ensure_ascii=False),
+        "_node_type": node["class_name"],
+    }
