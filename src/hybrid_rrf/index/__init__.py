@@ -1,0 +1,1 @@
+"""One corpus behind a lexical and a semantic leg."""

@@ -1,0 +1,180 @@
+"""Turn text into search terms: any case, any script, and identifiers both whole and by part."""
+
+import threading
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+
+import regex
+import Stemmer
+
+from hybrid_rrf.index.stop_words import STOP_WORDS
+
+# Raise this whenever the same text would give other terms: stored terms are then made anew.
+VERSION = 1
+# Marked terms stand apart from any stem, and do not count towards a chunk's length: a stop word,
+# a name that the chunk defines, and the script that it is written in.
+STOP, DEFINES, SCRIPT = MARKS = ("~", "^", "@")
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_LETTERS = rf"[[\p{{L}}\p{{M}}\p{{N}}_]--[{_UNSPACED}]]+"
+_TOKEN = regex.compile(
+    rf"([[{_UNSPACED}]&&[\p{{L}}\p{{M}}\p{{N}}]]+)|({_LETTERS}(?:(?:[.\-]|::){_LETTERS})*(?:\+\+|#(?!\w))?)",
+    regex.V1,
+)
+_JOINT = regex.compile(r"[.\-]|::")
+_PART = regex.compile(
+    r"_+|(?<=\p{Ll})(?=\p{Lu})|(?<=[\p{Lu}\d])(?=\p{Lu}\p{Ll}{2})|(?<=\p{L}{2})(?=\d+$)"
+)
+_CODE = regex.compile(r"_|::|\+\+|#|\p{Ll}\p{Lu}|\w\w\.\w|\w\.\w\w|\p{L}-?\d|\d\.\d+\.\d")
+_VERSION_NUMBER = regex.compile(r"v\d+(?:\.\d+)+")
+_GRAPHEME = regex.compile(r"\X")
+_IDEOGRAPH = regex.compile(r"\p{Han}")
+_IGNORED = regex.compile(r"[\p{Cf}\u0640--\u200b]|['’]s\b", regex.V1)  # 0640 only stretches Arabic
+_ACCENT = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}]\p{Mn}{0,3})\p{Mn}")
+_SCRIPT = regex.compile(r"(?P<russian>\p{Cyrillic})|(?P<arabic>\p{Arabic})|(?P<greek>\p{Greek})")
+_HEADING = regex.compile(r"(?m)^#{1,6} +(\S+)")
+_PLAIN_LETTERS = str.maketrans(
+    {"ё": "е", "ø": "o", "ł": "l", "đ": "d", "ı": "i", "œ": "oe", "æ": "ae"}
+)
+_MAX_TERM = 128  # longer tokens are encoded data; their start is enough to find them by
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """A query's terms, and those among them that are whole identifiers."""
+
+    terms: list[str]
+    identifiers: frozenset[str]
+
+
+class Analyzer:
+    """`language` names the Snowball stemmer for the Latin script; others go by their script."""
+
+    def __init__(self, language: str = "english") -> None:
+        if language not in languages():
+            raise ValueError(f"Unknown language {language!r}. Use one of {', '.join(languages())}.")
+        self.language = language
+        self._stop_words = frozenset().union(
+            *(words for name, words in STOP_WORDS.items() if name != "english" or name == language)
+        )
+
+    def __call__(self, text: str) -> list[str]:
+        """A text's terms, stop words aside: what a BM25 library needs as its tokenizer."""
+        return [term for word in text.split() for term in self.terms_of(word) if term[0] != STOP]
+
+    def document(self, text: str) -> list[str]:
+        """Every term under which a chunk is indexed."""
+        words = text.split()
+        return [term for word in words for term in self.terms_of(word)] + self.traits(text)
+
+    def query(self, text: str) -> Query:
+        """A query's terms. Stop words count only if they are all there is, or in capitals."""
+        words = text.split()
+        terms = [term for word in words for term in self.terms_of(word)]
+        acronyms = {STOP + w.lower() for w in words if len(w) > 1 and w.isupper()}
+        kept = [t for t in terms if t[0] != STOP or (t in acronyms and not text.isupper())]
+        names = [self._stem(code) for word in words for code in codes_in(word)]
+        return Query((kept or terms) + [DEFINES + name for name in names], frozenset(names))
+
+    def traits(self, text: str) -> list[str]:
+        """Terms for a chunk's script, and for the identifiers that open it or a heading in it."""
+        openers = text.split(maxsplit=1)[:1] + (_HEADING.findall(text) if "# " in text else [])
+        defined = [DEFINES + self._stem(code) for word in openers for code in codes_in(word)[:1]]
+        return [*defined, SCRIPT + script_of(text)]
+
+    def terms_of(self, word: str) -> list[str]:
+        """The terms of one run of characters between spaces."""
+        if word.isascii() and word.isalpha() and word[1:].islower():
+            return [self._stem(word)]
+        terms: list[str] = []
+        for unspaced, token in _TOKEN.findall(_normal(word)):
+            terms += _bigrams(unspaced) if unspaced else self._whole_and_parts(token)
+        return terms
+
+    def _whole_and_parts(self, token: str) -> list[str]:
+        forms = [token]
+        if _VERSION_NUMBER.fullmatch(token.lower()):
+            forms.append(token[1:])
+        pieces = _JOINT.split(token)
+        if len(pieces) > 1:
+            forms += pieces
+        for piece in pieces:
+            parts = _PART.split(piece)
+            if len(parts) > 1:
+                forms += parts
+        return [self._stem(form) for form in forms if form.strip("_")]
+
+    def _stem(self, form: str) -> str:
+        return _stem(form[:_MAX_TERM], self.language, self._stop_words)
+
+
+def languages() -> list[str]:
+    """The names that `language` accepts."""
+    return [*Stemmer.algorithms(), "none"]
+
+
+def codes_in(text: str) -> list[str]:
+    """The identifiers in a text, as they are written: ERR_STALE, readFile, fs.open, K-7, C++."""
+    if not _CODE.search(text := _normal(text)):
+        return []
+    return [token for _, token in _TOKEN.findall(text) if _CODE.search(token)]
+
+
+def script_of(text: str) -> str:
+    """The name of a text's script. Any other outweighs Latin, which names and code are in."""
+    if text.isascii():
+        return "Latin"
+    letters = [letter for letter in text[:: len(text) // 64 + 1] if letter.isalpha()]
+    scripts = Counter(unicodedata.name(letter, "?").split()[0] for letter in letters)
+    scripts["CJK"] += scripts.pop("HIRAGANA", 0) + scripts.pop("KATAKANA", 0)
+    scripts["LATIN"] //= 4
+    name, count = scripts.most_common(1)[0]
+    return "Latin" if not count else name if name == "CJK" else name.title()
+
+
+def signature() -> str:
+    """Everything but the language that decides which terms a text gives."""
+    return f"{VERSION}/{Stemmer.version()}/{unicodedata.unidata_version}"
+
+
+def _normal(word: str) -> str:
+    if word.isascii() and "'" not in word:
+        return word
+    return str(_IGNORED.sub("", unicodedata.normalize("NFKC", word)))
+
+
+def _bigrams(run: str) -> list[str]:
+    """Overlapping pairs stand in for words where a script has no spaces."""
+    letters: list[str] = _GRAPHEME.findall(run)
+    pairs = [first + second for first, second in pairwise(letters)]
+    return [*pairs, *_IDEOGRAPH.findall(run)] if pairs else letters
+
+
+class _Stemmers(threading.local):
+    """Snowball's stemmers keep state, so each thread has its own."""
+
+    def __init__(self) -> None:
+        self.get = lru_cache(None)(lambda language: Stemmer.Stemmer(language, 0))
+
+
+_stemmers = _Stemmers()
+
+
+@lru_cache(1 << 16)
+def _stem(form: str, language: str, stop_words: frozenset[str]) -> str:
+    word = form.casefold()
+    if not word.isascii():
+        bare = _ACCENT.sub("", unicodedata.normalize("NFD", word))
+        word = unicodedata.normalize("NFC", bare).translate(_PLAIN_LETTERS)
+    if language == "none":
+        return word
+    if word in stop_words:
+        return STOP + word
+    if not word.isascii() and (script := _SCRIPT.match(word)):
+        language = script.lastgroup or language
+    elif not word.isalpha() and word.isascii():
+        return word
+    return _stemmers.get(language).stemWord(word) or word

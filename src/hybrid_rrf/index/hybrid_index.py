@@ -1,0 +1,257 @@
+"""HybridIndex: the chunks once, and both legs served from them."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.engine import Engine
+from hybrid_rrf.core.errors import FilterError, StoreError, require
+from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.core.filters import Filter, group
+from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
+from hybrid_rrf.core.legs import Leg
+from hybrid_rrf.core.results import SearchResult
+from hybrid_rrf.core.settings import Settings, unpack_settings
+from hybrid_rrf.index.embedding import LOCAL_PREFIX, Embedder, to_embedder
+from hybrid_rrf.index.legs import LexicalLeg, SemanticLeg
+from hybrid_rrf.index.local_model import DEFAULT_MODEL
+from hybrid_rrf.index.records import checked, pages
+from hybrid_rrf.index.stores.local import LocalStore
+from hybrid_rrf.index.stores.memory import MemoryStore
+from hybrid_rrf.index.stores.protocol import IndexSettings, Store
+
+if TYPE_CHECKING:
+    from hybrid_rrf import langchain, llama_index
+
+_COPY_PAGE = 5000
+
+
+class HybridIndex:
+    """A corpus with a BM25 leg and a vector leg that cannot drift apart.
+
+    Args:
+        path: The index's folder, made if it is new. None keeps the index in memory.
+        embedding: A fastembed model's name, a LangChain or LlamaIndex embedding, a function from
+            texts to vectors, or None for lexical search alone. If left out: the fastembed model
+            that the index was built with, and for a new index all-MiniLM-L6-v2.
+        language, k1, b: The stemmer for Latin text, and BM25's constants. They are stored with
+            the index; giving other values changes them.
+        reembed: If the index was built with another model, embed its chunks again with this one.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        embedding: Any = ...,
+        *,
+        language: str | None = None,
+        k1: float | None = None,
+        b: float | None = None,
+        reembed: bool = False,
+    ) -> None:
+        store = MemoryStore() if path is None else LocalStore(Path(path))
+        if reembed and isinstance(store, LocalStore):
+            embedder = _choose_embedder(embedding, store.stored_settings())
+            store.reembed(embedder)
+        self._open(store, embedding, language=language, k1=k1, b=b)
+
+    @classmethod
+    def from_chroma(
+        cls,
+        collection: Any,
+        embedding: Any = ...,
+        *,
+        max_staleness: float | None = None,
+        **analysis: Any,
+    ) -> Self:
+        """Search a chromadb collection, LangChain `Chroma` or LlamaIndex `ChromaVectorStore`.
+
+        `embedding` is needed unless the store has its own. Other programs' new chunks reach the
+        lexical leg within `max_staleness` seconds. `language`, `k1` and `b` are as above.
+        """
+        require("chromadb", "chroma")
+        from hybrid_rrf.index.stores.chroma import ChromaStore, own_embedding
+
+        embedding = own_embedding(collection) if embedding is ... else embedding
+        return cls.__new__(cls)._open(ChromaStore(collection, max_staleness), embedding, **analysis)
+
+    @classmethod
+    def from_opensearch(
+        cls,
+        client: Any,
+        name: str,
+        embedding: Any = ...,
+        *,
+        shards: int = 1,
+        replicas: int = 1,
+        **analysis: Any,
+    ) -> Self:
+        """Keep the index on a cluster, through an `opensearchpy.OpenSearch` client."""
+        require("opensearchpy", "opensearch")
+        from hybrid_rrf.index.stores.opensearch import OpenSearchStore
+
+        store = OpenSearchStore(client, name, shards, replicas)
+        return cls.__new__(cls)._open(store, embedding, **analysis)
+
+    def upsert(
+        self,
+        documents: Iterable[Any],
+        *,
+        replace: Any = None,
+        replace_sources: bool = False,
+        progress: bool = True,
+    ) -> list[str]:
+        """Store documents, nodes or records, replacing by id, and return their ids.
+
+        The same write removes any other chunk that passes the filter `replace`, or that comes
+        from one of the batch's sources if `replace_sources` is set.
+        """
+        chunks = checked(documents)
+        ids = cast("list[str]", [chunk.id for chunk in chunks])
+        filters = [] if replace is None else [_narrowing(replace, "replace")]
+        if replace_sources:
+            sources = (DEFAULT_PLACE_KEYS.source_of(chunk.fields) for chunk in chunks)
+            filters.append(DEFAULT_PLACE_KEYS.from_sources(sources))
+        replacing = group(False, filters) if filters else None
+        if self._embedder:
+            self._reuse_vectors(chunks, replacing)
+            self._embedder.fill(chunks, progress)
+        elif self.settings.model and chunks:
+            raise StoreError(
+                "This index has vectors, but was opened with embedding=None, so new chunks would "
+                "be missing from its semantic leg. Open it with its embedding model to write."
+            )
+        else:
+            for chunk in chunks:
+                chunk.vector = None
+        self._store.write(chunks, replacing)
+        return ids
+
+    def delete(self, ids: Iterable[str] | None = None, filter: Any = None) -> int:
+        """Remove the chunks that have one of the ids and pass the filter. Returns how many."""
+        if ids is None and filter is None:
+            raise ValueError("delete needs ids or a filter. It never takes neither to mean all.")
+        where = _narrowing(filter, "delete") if ids is None else parse_filter(filter)
+        return self._store.delete(_listed(ids), where)
+
+    def get(self, ids: Iterable[str] | None = None, filter: Any = None) -> list[Chunk]:
+        """The chunks that have one of the ids and pass the filter; all if neither is given."""
+        return list(self._store.find(_listed(ids), parse_filter(filter)))
+
+    def search(self, query: str, k: int = 10, filter: Any = None) -> SearchResult:
+        """The best `k` chunks by both legs, under automatic weights."""
+        return self.engine.search(query, k, filter)
+
+    def as_retriever(self, **settings: Any) -> "langchain.HybridRRFRetriever":
+        """A LangChain retriever over both legs."""
+        from hybrid_rrf.langchain import HybridRRFRetriever
+
+        return HybridRRFRetriever(retrievers=dict(self.legs), **with_auto_default(settings))
+
+    def as_llama_index_retriever(self, **settings: Any) -> "llama_index.HybridRRFRetriever":
+        """A LlamaIndex retriever over both legs."""
+        from hybrid_rrf.llama_index import HybridRRFRetriever
+
+        return HybridRRFRetriever(retrievers=dict(self.legs), **with_auto_default(settings))
+
+    def as_document_index(self) -> "langchain.HybridDocumentIndex":
+        """The index as a destination for LangChain's indexing API."""
+        from hybrid_rrf.langchain import HybridDocumentIndex
+
+        return HybridDocumentIndex(index=self)
+
+    def copy_to(self, target: "HybridIndex") -> int:
+        """Upsert every chunk into another index, with its vector if the models are the same."""
+        same_model = target.settings.model == self.settings.model
+        chunks = self._store.find(vectors=same_model)
+        return sum(len(target.upsert(page)) for page in pages(chunks, _COPY_PAGE))
+
+    def refresh(self) -> None:
+        """Take in other programs' writes now. Only Chroma's lexical leg is ever behind."""
+        self._store.refresh()
+
+    def close(self) -> None:
+        """Release the index's files. Using the index opens them again."""
+        self._store.close()
+
+    def __len__(self) -> int:
+        return self._store.count()
+
+    def __bool__(self) -> bool:
+        return True  # an empty index is still an index
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return self._store.find()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self, store: Store, embedding: Any, **analysis: Any) -> Self:
+        stored = store.stored_settings()
+        self._store, self._embedder = store, _choose_embedder(embedding, stored)
+        model = self._embedder.name if self._embedder else None
+        if stored and model and model != stored.model:
+            raise _other_model(stored, model)
+        changes = {name: value for name, value in analysis.items() if value is not None}
+        self.settings = replace(stored or IndexSettings(model), **changes)
+        store.open(self.settings)
+        self.legs: dict[str, Leg] = {"lexical": LexicalLeg(store)}
+        if self._embedder:
+            self.legs["semantic"] = SemanticLeg(store, self._embedder)
+        self.engine = Engine(self.legs, Settings(weights="auto"))
+        return self
+
+    def _reuse_vectors(self, chunks: Sequence[Chunk], replacing: Filter | None) -> None:
+        """Text that is already stored, under its id or among the replaced, keeps its vector."""
+        bare = [chunk for chunk in chunks if chunk.vector is None]
+        if not bare:
+            return
+        stored = list(self._store.find(cast("list[str]", [c.id for c in bare]), vectors=True))
+        stored += self._store.find(None, replacing, vectors=True) if replacing else []
+        vectors = {chunk.text: chunk.vector for chunk in stored}
+        for chunk in bare:
+            chunk.vector = vectors.get(chunk.text)
+
+
+def with_auto_default(settings: dict[str, Any]) -> dict[str, Any]:
+    """A retriever over an index weighs its legs by itself, unless it is given weights or c."""
+    arguments = unpack_settings(settings)
+    if arguments.get("weights") is None and arguments.get("c") is None:
+        arguments["weights"] = "auto"
+    return arguments
+
+
+def _choose_embedder(embedding: Any, stored: IndexSettings | None) -> Embedder | None:
+    if embedding is ...:
+        embedding = DEFAULT_MODEL if stored is None else stored.model
+        if stored and stored.model and not stored.model.startswith(LOCAL_PREFIX):
+            raise _other_model(stored, DEFAULT_MODEL)
+        embedding = embedding and embedding.removeprefix(LOCAL_PREFIX)
+    return None if embedding is None else to_embedder(embedding)
+
+
+def _other_model(stored: IndexSettings, model: str) -> ValueError:
+    built = f"the embedding model {stored.model!r}" if stored.model else "no embedding model"
+    return ValueError(
+        f"The index was built with {built}, not with {model!r}. Pass that as embedding=, or "
+        "re-embed: HybridIndex(path, embedding=..., reembed=True), or copy_to a new index."
+    )
+
+
+def _narrowing(source: Any, name: str) -> Filter:
+    where = parse_filter(source)
+    if where is None:
+        raise FilterError(
+            f"An empty filter would make {name} remove every chunk. Give a condition."
+        )
+    return where
+
+
+def _listed(ids: Iterable[str] | None) -> list[str] | None:
+    return None if ids is None else [ids] if isinstance(ids, str) else [str(id_) for id_ in ids]

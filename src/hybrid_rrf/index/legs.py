@@ -1,0 +1,83 @@
+"""An index's two legs. They are the same for every store."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
+from hybrid_rrf.core.legs import Leg, Ranking, Request
+from hybrid_rrf.index.analysis import script_of
+from hybrid_rrf.index.embedding import Embedder
+from hybrid_rrf.index.records import as_vector
+from hybrid_rrf.index.stores.memory import MemoryStore
+from hybrid_rrf.index.stores.protocol import Store, View
+from hybrid_rrf.index.trust import Literacy, lexical_trust
+
+
+class IndexLeg(Leg):
+    """A leg over a store."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
+        if names is None:
+            return self.store.find()
+        return chain(
+            self.store.find(names), self.store.find(None, DEFAULT_PLACE_KEYS.from_sources(names))
+        )
+
+    def _view(self, request: Request) -> View:
+        """The state of the store that the query's first leg saw."""
+        view: View | None = request.shared.get(self.store)
+        return view or request.shared.setdefault(self.store, self.store.view())
+
+
+class LexicalLeg(IndexLeg):
+    """BM25 over the analysed text."""
+
+    name = "lexical"
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.may_block = not isinstance(store, MemoryStore)
+
+    def search(self, request: Request) -> Ranking:
+        view = self._view(request)
+        query = view.analyzer.query(request.query)
+        ranking, held = view.lexical(query.terms, request)
+        ranking.trust = partial(lexical_trust, query.terms, held, query.identifiers)
+        return ranking
+
+    def refresh(self) -> None:
+        self.store.refresh()
+
+
+class SemanticLeg(IndexLeg):
+    """The nearest vectors to the query's."""
+
+    name = "semantic"
+
+    def __init__(self, store: Store, embedder: Embedder) -> None:
+        super().__init__(store)
+        self.embedder = embedder
+        self._literacy = Literacy(store)
+
+    def search(self, request: Request) -> Ranking:
+        vector = request.shared.get(self)
+        if request.embedding is not None:
+            vector = as_vector(request.embedding, "the query")
+        elif not request.query.strip():
+            return Ranking.of([], [])
+        elif vector is None:
+            vector = self.embedder.query(request.query)
+        view = self._view(request)
+        ranking = view.semantic(vector, request)
+        ranking.trust = partial(self._literacy.trust, script_of(request.query), view)
+        return ranking
+
+    def prepare(self, queries: Sequence[str]) -> Sequence[dict[Any, Any]]:
+        vectors = self.embedder.queries(queries)
+        return super().prepare(queries) if vectors is None else [{self: v} for v in vectors]

@@ -1,0 +1,105 @@
+"""Inverted lists in NumPy arrays. They never change: adding rows gives new postings."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+_LARGEST_MERGE = 8_000_000  # bounds the memory that one merge borrows
+
+
+class Segment(NamedTuple):
+    """For term number `terms[i]`, `rows` and `counts` from `starts[i]` to `starts[i + 1]`."""
+
+    terms: Array
+    starts: Array
+    rows: Array
+    counts: Array
+
+    @classmethod
+    def counted(cls, terms: Array, rows: Array) -> "Segment":
+        """From one (term, row) pair for each occurrence."""
+        pairs, counts = np.unique(terms.astype(np.int64) << 32 | rows, return_counts=True)
+        return cls.sorted(pairs >> 32, pairs & 0xFFFFFFFF, counts)
+
+    @classmethod
+    def sorted(cls, terms: Array, rows: Array, counts: Array) -> "Segment":
+        """From distinct (term, row, count) triples in which each term's rows rise."""
+        order = np.argsort(terms, kind="stable")
+        terms = terms[order]
+        firsts = np.flatnonzero(np.diff(terms, prepend=terms.dtype.type(-1)))
+        return cls(
+            terms[firsts].astype(np.int64),
+            np.append(firsts, len(terms)),
+            rows.astype(np.int32, copy=False)[order],
+            counts.astype(np.min_scalar_type(counts.max(initial=0)), copy=False)[order],
+        )
+
+    def triples(self) -> tuple[Array, Array, Array]:
+        """The inverse of `sorted`."""
+        return np.repeat(self.terms.astype(np.int32), np.diff(self.starts)), self.rows, self.counts
+
+
+class Vocabulary(dict[Any, int]):
+    """Numbers each term when it is first looked up by subscript."""
+
+    def __missing__(self, term: Any) -> int:
+        self[term] = number = len(self)
+        return number
+
+
+class Postings(NamedTuple):
+    """Which rows hold each term, and how often. Later postings share the vocabulary."""
+
+    vocabulary: Vocabulary
+    segments: tuple[Segment, ...] = ()
+
+    @classmethod
+    def from_counts(cls, documents: Sequence[Mapping[Any, int]]) -> "Postings":
+        """From each row's term frequencies."""
+        vocabulary = Vocabulary()
+        terms = np.fromiter(map(vocabulary.__getitem__, chain.from_iterable(documents)), np.int32)
+        counts = np.fromiter(chain.from_iterable(d.values() for d in documents), np.int32)
+        rows = np.repeat(np.arange(len(documents)), [len(document) for document in documents])
+        return cls(vocabulary, (Segment.sorted(terms, rows, counts),))
+
+    def plus(self, added: Iterable[Segment]) -> "Postings":
+        """Append segments of later rows. Similar sizes merge, so a row moves O(log n) times."""
+        segments = list(self.segments)
+        for segment in added:
+            merged, size = [segment], len(segment.rows)
+            while segments and len(segments[-1].rows) <= min(8 * size, _LARGEST_MERGE - size):
+                merged.insert(0, segments.pop())
+                size += len(merged[0].rows)
+            if len(merged) > 1:
+                columns = zip(*(part.triples() for part in merged), strict=True)
+                merged = [Segment.sorted(*map(np.concatenate, columns))]
+            segments += merged
+        return Postings(self.vocabulary, tuple(segments))
+
+    def lookup(self, term: Any) -> tuple[Array, Array] | None:
+        """The rising rows that hold a term, and its count in each."""
+        number = self.vocabulary.get(term)
+        if number is None:
+            return None
+        found = []
+        for terms, starts, rows, counts in self.segments:
+            at = terms.searchsorted(number)
+            if at < len(terms) and terms[at] == number:
+                start, end = starts[at], starts[at + 1]
+                found.append((rows[start:end], counts[start:end]))
+        if len(found) < 2:
+            return found[0] if found else None
+        return np.concatenate([r for r, _ in found]), np.concatenate([c for _, c in found])
+
+
+def leaders(scores: Array, count: int) -> Array:
+    """The positions of the `count` best scores and of any tied with the last, best first."""
+    if len(scores) <= 4 * count:
+        order = np.argsort(-scores, kind="stable")
+        return order if len(order) <= count else order[scores[order] >= scores[order[count - 1]]]
+    kept = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    return kept[np.argsort(-scores[kept], kind="stable")]

@@ -1,0 +1,128 @@
+"""Check what is given to an index, and turn chunks into rows and back."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from hybrid_rrf.core.chunks import Chunk, to_chunk
+from hybrid_rrf.core.filters import typed
+from hybrid_rrf.core.identity import with_ids
+from hybrid_rrf.core.stored_nodes import node_fields
+from hybrid_rrf.index.postings import Array
+
+T = TypeVar("T")
+MAX_TEXT_LENGTH = 10_000_000
+MAX_METADATA_NESTING = 64
+VECTOR_TYPE = np.dtype("<f4")
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Row(NamedTuple):
+    """A chunk as stored. `number` is the store's own, and a row without an id is a gap."""
+
+    number: int
+    id: str | None
+    text: str
+    metadata: str
+    node: str | None
+    vector: Any
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> "Row":
+        """The row for a checked chunk."""
+        node = chunk.node and _encode(chunk.node)
+        return cls(0, chunk.id, chunk.text, _encode(chunk.metadata), node, chunk.vector)
+
+
+def decode(id_: str | None, text: str, metadata: str, node: str | None) -> Chunk:
+    """The chunk for a row."""
+    return Chunk(id_, text, json.loads(metadata), node and json.loads(node))
+
+
+def checked(documents: Iterable[Any]) -> list[Chunk]:
+    """Storable copies of the documents, each once, each with an id."""
+    if isinstance(documents, str | Mapping) or hasattr(documents, "metadata"):
+        raise TypeError("Give a list or other iterable of chunks, such as [document].")
+    chunks: dict[str | None, Chunk] = {}
+    for chunk in with_ids(_storable(to_chunk(d), at) for at, d in enumerate(documents)):
+        first = chunks.setdefault(chunk.id, chunk)
+        if first is not chunk and (
+            first != chunk or not np.array_equal(first.vector, chunk.vector)
+        ):
+            raise ValueError(
+                f"Two different chunks in this batch have the id {chunk.id!r}. Give each chunk "
+                "its own id, or none, and one is derived. Nothing was written."
+            )
+    return list(chunks.values())
+
+
+def as_vector(values: Any, owner: str) -> Array:
+    """A finite float32 vector, or an error that names whose it is."""
+    try:
+        vector = np.array(values, VECTOR_TYPE)
+    except (TypeError, ValueError):
+        vector = np.zeros(0, VECTOR_TYPE)
+    if vector.ndim != 1 or not len(vector):
+        raise ValueError(f"The vector of {owner} is not a flat list of numbers: {values!r:.80}.")
+    if not np.isfinite(vector).all():
+        raise ValueError(f"The vector of {owner} holds NaN or infinity. Check the embedding model.")
+    return vector
+
+
+def check_dimension(size: int, expected: int | None, owner: str) -> None:
+    """Refuse a vector that cannot be compared with the others."""
+    if expected is not None and size != expected:
+        raise ValueError(
+            f"The vector of {owner} has {size} dimensions, but the index's have {expected}. "
+            "Use the embedding model that the index was built with."
+        )
+
+
+def pages(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Lists of up to `size` items."""
+    rest = iter(items)
+    while page := list(islice(rest, size)):
+        yield page
+
+
+def _storable(chunk: Chunk, position: int) -> Chunk:
+    name = f"chunk {chunk.id!r}" if chunk.id else f"chunk number {position + 1}"
+    try:
+        if not isinstance(chunk.text, str):
+            raise ValueError(f"its text is a {type(chunk.text).__name__}, not a string")
+        if len(chunk.text) > MAX_TEXT_LENGTH:
+            raise ValueError(f"it has over {MAX_TEXT_LENGTH:,} characters. Split it into chunks")
+        if not isinstance(chunk.metadata, Mapping):
+            raise ValueError("its metadata is not a dictionary")
+        for text in (chunk.text, chunk.id or ""):
+            text.encode()  # refuses half of a surrogate pair
+        metadata = _plain(chunk.metadata, "metadata", 0)
+    except ValueError as error:
+        raise ValueError(f"Cannot store {name}: {error}. Nothing was written.") from None
+    vector = None if chunk.vector is None else as_vector(chunk.vector, name)
+    return Chunk(chunk.id, chunk.text, metadata, node_fields(chunk.node), vector)
+
+
+def _plain(value: Any, key: str, level: int) -> Any:
+    """A copy in JSON's types. What JSON would give back changed is refused, tuples aside."""
+    if type(value) in (str, int):
+        return value
+    if level > MAX_METADATA_NESTING:
+        raise ValueError(f"its metadata nests over {MAX_METADATA_NESTING} levels. Flatten it")
+    if isinstance(value, Mapping):
+        if not all(isinstance(name, str) for name in value):
+            raise ValueError(f"{key!r} has a key that is not a string. Convert it with str()")
+        return {name: _plain(item, name, level + 1) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, key, level + 1) for item in value]
+    kind, plain = typed(value)
+    if kind == "other" or not isinstance(plain, str | int | float | None):
+        raise ValueError(
+            f"its metadata key {key!r} holds a {type(value).__name__}. Use strings, numbers, "
+            "booleans, None, lists and dictionaries; write a date with isoformat()"
+        )
+    return plain

@@ -1,0 +1,182 @@
+"""One state of a corpus in memory. A change gives a new snapshot, so readers take no lock."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.filters import Filter
+from hybrid_rrf.core.legs import Ranking, Request
+from hybrid_rrf.core.threads import Job
+from hybrid_rrf.index.analysis import Analyzer
+from hybrid_rrf.index.bm25 import BM25, Lexicon
+from hybrid_rrf.index.masks import Mask
+from hybrid_rrf.index.postings import Array, leaders
+from hybrid_rrf.index.records import VECTOR_TYPE, Row, check_dimension, pages
+from hybrid_rrf.index.stores.protocol import IndexSettings
+from hybrid_rrf.index.table import Table
+from hybrid_rrf.index.vectors import Codes, Vectors, unit
+
+_PAGE = 2048
+_CACHED_MASKS = 64
+_TOLERATED_GAPS = 1000
+
+
+class Snapshot:
+    """The first rows of a table, which of them are alive, and the structures that search them."""
+
+    def __init__(self, settings: IndexSettings) -> None:
+        self.settings = settings
+        self.analyzer = Analyzer(settings.language)
+        self.version = object()
+        self.table = Table()
+        self.alive: Array = np.zeros(0, bool)
+        self.lexicon = Lexicon.empty()
+        self.vectors = Vectors(np.zeros((0, 0), np.float32))
+        self._masks: dict[Filter | None, Mask] = {}
+
+    @cached_property
+    def count(self) -> int:
+        """The number of chunks."""
+        return int(np.count_nonzero(self.alive))
+
+    @property
+    def dimension(self) -> int | None:
+        """The size of the vectors, once there are any."""
+        return self.vectors.matrix.shape[1] or None
+
+    def changed(
+        self,
+        rows: Iterable[Row],
+        count: int,
+        removed: Iterable[str] = (),
+        cached: tuple[Lexicon, Codes | None] | None = None,
+    ) -> "Snapshot":
+        """Remove ids, then add `count` rows. `cached` has the structures for the first of them."""
+        table, size = self.table, len(self.alive)
+        new = Snapshot(self.settings)
+        lexicon, vectors = self.lexicon, self.vectors
+        if cached:
+            lexicon, vectors = cached[0], vectors._replace(codes=cached[1])
+        table.truncate(size)  # drops what an interrupted change left behind
+        for page in pages(rows, _PAGE):
+            table.extend(page)
+            if page[0].vector is not None:
+                block = np.frombuffer(b"".join([row.vector for row in page]), VECTOR_TYPE)
+                block = block.reshape(len(page), -1)
+                vectors = vectors.reserve(size + count - vectors.size, block.shape[1]).plus(block)
+
+        coding = Job(vectors.coded)
+        if count > _PAGE:
+            coding.start()  # faiss works without the GIL, beside the analysis
+        new.lexicon = lexicon.plus(table.texts[len(lexicon.lengths) :], self.analyzer)
+        if count <= _PAGE:
+            coding.run()
+        new.table, new.vectors = table, coding.result()
+        added = table.ids[size:]
+        new.alive = np.concatenate([self.alive, np.array([i is not None for i in added], bool)])
+        if size:
+            new.alive[self.rows_of(chain(removed, added))] = False
+        gaps = len(new.alive) - new.count
+        return new if gaps <= max(new.count // 2, _TOLERATED_GAPS) else new._compacted()
+
+    def rows_of(self, ids: Iterable[str | None]) -> list[int]:
+        """The rows of those ids that are here."""
+        return [row for row in map(self.row_of, ids) if row is not None]
+
+    def select(self, ids: Sequence[str] | None, where: Filter | None) -> list[int]:
+        """The rows that have one of the ids and pass the filter."""
+        mask = self.mask(where)
+        if ids is None:
+            return list(range(self.count)) if mask is None else mask.rows.tolist()
+        return [row for row in self.rows_of(dict.fromkeys(ids)) if not mask or mask.flags[row]]
+
+    def chunks(self, rows: Iterable[int], vectors: bool) -> Iterator[Chunk]:
+        """The chunks in some rows."""
+        for row in rows:
+            chunk = self.table.chunk(row)
+            if vectors and self.dimension:
+                chunk.vector = self.vectors.matrix[row].copy()
+            yield chunk
+
+    def holds(self, new: Row) -> bool:
+        """Whether writing this row would change nothing."""
+        row = self.row_of(new.id)
+        if row is None or self.table.row(row)[1:-1] != new[1:-1]:
+            return False
+        return new.vector is None or bool(
+            np.abs(self.vectors.matrix[row] - unit(new.vector)).max() < 1e-6
+        )
+
+    def mask(self, where: Filter | None) -> Mask | None:
+        """The eligible rows, worked out once for both legs. None if every row is eligible."""
+        if where is None and self.count == len(self.alive):
+            return None
+        mask = self._masks.get(where)
+        if mask is None:
+            passing = True if where is None else self.table.columns.flags(where, len(self.alive))
+            if len(self._masks) >= _CACHED_MASKS:
+                self._masks.clear()
+            mask = self._masks[where] = Mask(self.alive & passing)
+        return mask
+
+    def fetch(self, ids: Sequence[str]) -> list[Chunk | None]:
+        """The chunk under each id, or None."""
+        return [None if row is None else self.table.chunk(row) for row in map(self.row_of, ids)]
+
+    def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
+        """The best eligible chunks by BM25, and which of the terms the very best holds."""
+        mask = self.mask(request.filter)
+        rows, scores, holders = self._bm25.search(
+            terms, request.depth, mask.flags if mask else None
+        )
+        ranking = self._ranking(rows, scores, request.depth, "bm25")
+        held = set()
+        for best in np.array(self.rows_of(ranking.ids[:1]), np.int32):
+            held = {t for t, at in holders.items() if at[at.searchsorted(best) % len(at)] == best}
+        return ranking, held
+
+    def semantic(self, vector: Array, request: Request) -> Ranking:
+        """The eligible chunks nearest to a vector."""
+        if self.dimension is None:
+            return Ranking.stored(self, [], [])
+        check_dimension(len(vector), self.dimension, "the query")
+        rows, scores = self.vectors.search(vector, request.depth, self.mask(request.filter))
+        return self._ranking(rows, scores, request.depth, "cosine")
+
+    def sample(self, term: str, count: int) -> tuple[list[str], int]:
+        """Up to `count` ids, spread over the chunks that hold a term, and how many hold it."""
+        rows, _ = self.lexicon.postings.lookup(term) or (np.zeros(0, np.intp), None)
+        rows = rows[self.alive[rows]]
+        spread = np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(np.intp)
+        return self.table.ids_of(rows[spread].tolist()), len(rows)
+
+    @cached_property
+    def _bm25(self) -> BM25:
+        return BM25(self.lexicon, self.alive, self.settings.k1, self.settings.b)
+
+    def row_of(self, id_: str | None) -> int | None:
+        """The row of an id, if it is here."""
+        row = self.table.latest_row(id_, len(self.alive))
+        return row if row is not None and self.alive[row] else None
+
+    def _ranking(self, rows: Array, scores: Array, depth: int, kind: str) -> Ranking:
+        """The best rows, with ties by id so that the order of writes cannot show."""
+        best = leaders(scores, depth)
+        ids, scores = self.table.ids_of(rows[best].tolist()), scores[best]
+        if (scores[1:] == scores[:-1]).any():
+            score_of = dict(zip(ids, scores.tolist(), strict=True))
+            ids = sorted(sorted(ids), key=score_of.__getitem__, reverse=True)
+        return Ranking.stored(
+            self, ids[:depth], scores[:depth].tolist(), score_kind=kind, filtered=True
+        )
+
+    def _compacted(self) -> "Snapshot":
+        matrix = self.vectors.matrix if self.dimension else None
+        rows = (
+            self.table.row(row)._replace(vector=None if matrix is None else matrix[row])
+            for row in np.flatnonzero(self.alive).tolist()
+        )
+        return Snapshot(self.settings).changed(rows, self.count)

@@ -1,0 +1,78 @@
+"""What an index needs from a store. One contract suite holds every store to it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.filters import Filter
+from hybrid_rrf.core.legs import Fetcher, Ranking, Request
+from hybrid_rrf.core.settings import is_number
+from hybrid_rrf.index.analysis import Analyzer
+from hybrid_rrf.index.postings import Array
+
+
+@dataclass(frozen=True)
+class IndexSettings:
+    """What is stored with an index. `model` is None for a lexical-only one."""
+
+    model: str | None = None
+    language: str = "english"
+    k1: float = 1.2
+    b: float = 0.75
+
+    def __post_init__(self) -> None:
+        Analyzer(self.language)
+        if not (is_number(self.k1) and self.k1 >= 0):
+            raise ValueError(f"k1 must be a number from 0 up, not {self.k1!r}.")
+        if not (is_number(self.b) and 0 <= self.b <= 1):
+            raise ValueError(f"b must be a number from 0 to 1, not {self.b!r}.")
+
+
+class View(Fetcher, Protocol):
+    """The store as both legs of one query see it."""
+
+    analyzer: Analyzer
+    version: object  # differs between views if chunks may have been written in between
+
+    def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
+        """The best eligible chunks by BM25, and which of the terms the very best holds."""
+
+    def semantic(self, vector: Array, request: Request) -> Ranking:
+        """The eligible chunks nearest to a vector."""
+
+    def sample(self, term: str, count: int) -> tuple[list[str], int]:
+        """Up to `count` ids, spread over the chunks that hold a term, and how many hold it."""
+
+
+class Store(Protocol):
+    """The record of an index's chunks."""
+
+    def stored_settings(self) -> IndexSettings | None:
+        """The settings that the store remembers, if any."""
+
+    def open(self, settings: IndexSettings) -> None:
+        """Get ready to serve under these settings, and remember them if it can."""
+
+    def view(self) -> View:
+        """The present state, for one query."""
+
+    def find(
+        self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
+    ) -> Iterator[Chunk]:
+        """The chunks that have one of the ids and pass the filter. None restricts nothing."""
+
+    def write(self, chunks: list[Chunk], replacing: Filter | None) -> None:
+        """Store chunks by id, and remove any others that pass `replacing`. May empty the list."""
+
+    def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
+        """Remove what `find` would give, and return how many that was."""
+
+    def count(self) -> int:
+        """The number of chunks."""
+
+    def refresh(self) -> None:
+        """Take in other programs' writes now."""
+
+    def close(self) -> None:
+        """Release what the store opened itself."""

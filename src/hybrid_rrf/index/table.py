@@ -1,0 +1,84 @@
+"""Every row that a corpus has held. Snapshots share one table, and each reads its first rows."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, cast
+
+from hybrid_rrf.core.chunks import Chunk, Metadata
+from hybrid_rrf.index.masks import Columns
+from hybrid_rrf.index.records import Row, decode
+
+
+class Table:
+    """Rows in columns. Metadata stays JSON text, which is compact and cannot be changed."""
+
+    def __init__(self) -> None:
+        self.numbers: list[int] = []
+        self.ids: list[str | None] = []
+        self.texts: list[str] = []
+        self._metadata: list[str] = []
+        self._nodes: list[str | None] = []
+        self._lists: tuple[list[Any], ...] = (
+            self.numbers,
+            self.ids,
+            self.texts,
+            self._metadata,
+            self._nodes,
+        )
+        self._latest: dict[str | None, int] = {}
+        self._earlier: dict[int, int] = {}
+        self.columns = Columns(partial(_fields, self._metadata, self._nodes))
+
+    def extend(self, rows: Sequence[Row]) -> None:
+        """Append rows. A row stands for its id from then on."""
+        start = len(self.ids)
+        for column, values in zip(self._lists, zip(*rows, strict=True), strict=False):
+            column.extend(values)
+        for position, row in enumerate(rows, start):
+            if row.id in self._latest:
+                self._earlier[position] = self._latest[row.id]
+            self._latest[row.id] = position
+
+    def truncate(self, size: int) -> None:
+        """Forget the rows from `size` on, which no snapshot has seen."""
+        for position in reversed(range(size, len(self.ids))):
+            id_, earlier = self.ids[position], self._earlier.pop(position, None)
+            if self._latest.get(id_) == position:
+                if earlier is None:
+                    del self._latest[id_]
+                else:
+                    self._latest[id_] = earlier
+        for column in self._lists:
+            del column[size:]
+
+    def latest_row(self, id_: str | None, size: int) -> int | None:
+        """The last of the first `size` rows that has this id."""
+        row = self._latest.get(id_)
+        while row is not None and row >= size:
+            row = self._earlier.get(row)
+        return row
+
+    def ids_of(self, rows: Sequence[int]) -> list[str]:
+        """The ids of living rows."""
+        return cast("list[str]", list(map(self.ids.__getitem__, rows)))
+
+    def row(self, at: int) -> Row:
+        """A row, without its vector."""
+        return Row(
+            self.numbers[at],
+            self.ids[at],
+            self.texts[at],
+            self._metadata[at],
+            self._nodes[at],
+            None,
+        )
+
+    def chunk(self, at: int) -> Chunk:
+        """A row as a new chunk."""
+        return decode(self.ids[at], self.texts[at], self._metadata[at], self._nodes[at])
+
+
+def _fields(
+    metadata: list[str], nodes: list[str | None], start: int, end: int
+) -> Iterator[Metadata]:
+    return (decode(None, "", metadata[at], nodes[at]).fields for at in range(start, end))

@@ -1,0 +1,1 @@
+"""How chunks, filters and searches are written for OpenSearch."""
