@@ -1,0 +1,24 @@
+"""How to ask each kind of retriever for a depth and a filter, and what an adapter is made of."""
+
+from hybrid_rrf.adapters.registry import adapt, named_legs
+from hybrid_rrf.core.chunks import Chunk, to_chunk
+from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.core.filters import Condition, Filter, Group, Not
+from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, widen
+
+__all__ = [
+    "Chunk",
+    "Condition",
+    "Filter",
+    "Group",
+    "Leg",
+    "Not",
+    "OpaqueFilter",
+    "Ranking",
+    "Request",
+    "adapt",
+    "named_legs",
+    "parse_filter",
+    "to_chunk",
+    "widen",
+]

@@ -1,0 +1,85 @@
+"""LangChain retrievers over rank-bm25: ours, and `langchain-community`'s `BM25Retriever`."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from hybrid_rrf.adapters.inspection import is_stock
+from hybrid_rrf.adapters.scored import best_rows
+from hybrid_rrf.core.chunks import Chunk, to_chunk
+from hybrid_rrf.core.legs import Leg, Ranking, Request
+from hybrid_rrf.core.threads import ForkSafeLock
+from hybrid_rrf.index.postings import Array, Postings
+from hybrid_rrf.index.trust import lexical_trust
+
+_OWNERS = ("hybrid_rrf.langchain.rank_bm25", "langchain_community.retrievers.bm25")
+_inverted: WeakKeyDictionary[Any, tuple[Any, Postings, Array]] = WeakKeyDictionary()
+_inverting = ForkSafeLock()
+
+
+class RankBM25Leg(Leg):
+    """Scores the retriever's own statistics, but visits only the documents that hold a term."""
+
+    def __init__(self, retriever: Any) -> None:
+        self._retriever = retriever
+
+    def search(self, request: Request) -> Ranking:
+        documents, vectorizer = self._retriever.docs, self._retriever.vectorizer
+        if vectorizer is None:
+            return Ranking.of([], [])
+        if len(documents) != vectorizer.corpus_size:
+            raise ValueError("its documents no longer match its BM25 statistics; build it again")
+        terms = self._retriever.preprocess_func(request.query)
+        scores, matched = score(vectorizer, terms)
+        rows = best_rows(scores, matched, request, lambda row: documents[row].metadata)
+        return Ranking(
+            [documents[row].id or None for row in rows],
+            lambda positions: [to_chunk(documents[rows[at]]) for at in positions],
+            scores[rows].tolist(),
+            "bm25",
+            filtered=True,
+            trust=partial(lexical_trust, terms, vectorizer.doc_freqs[rows[0]] if rows else (), ()),
+        )
+
+    def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
+        return map(to_chunk, self._retriever.docs)
+
+
+def score(vectorizer: Any, terms: Sequence[str]) -> tuple[Array, Array]:
+    """What `get_scores` gives, and which documents hold a term: a match can score 0 or less."""
+    postings, lengths = _postings_of(vectorizer)
+    scores, matched = np.zeros(len(lengths)), np.zeros(len(lengths), bool)
+    kind = type(vectorizer)
+    is_okapi = (kind.__module__, kind.__name__) == ("rank_bm25", "BM25Okapi")
+    for term in terms:
+        if found := postings.lookup(term):
+            rows, counts = found[0].astype(np.intp), found[1].astype(np.float64)
+            matched[rows] = True
+            if is_okapi:
+                k1, b = vectorizer.k1, vectorizer.b
+                norms = k1 * (1 - b + b * lengths[rows] / vectorizer.avgdl)
+                scores[rows] += (vectorizer.idf.get(term) or 0) * (
+                    counts * (k1 + 1) / (counts + norms)
+                )
+    return scores if is_okapi else np.asarray(vectorizer.get_scores(terms)), matched
+
+
+def _postings_of(vectorizer: Any) -> tuple[Postings, Array]:
+    with _inverting:
+        counts, known = vectorizer.doc_freqs, _inverted.get(vectorizer)
+        if known is None or known[0] is not counts or len(known[2]) != len(counts):
+            known = counts, Postings.from_counts(counts), np.array(vectorizer.doc_len)
+            _inverted[vectorizer] = known
+    return known[1:]
+
+
+def adapt(retriever: Any) -> Leg | None:
+    """Either class, unless a subclass searches in its own way."""
+    known = any(is_stock(retriever, owner, "_get_relevant_documents") for owner in _OWNERS)
+    if not (known and is_stock(retriever, "langchain_core.", "invoke")):
+        return None
+    usable = retriever.vectorizer is None or hasattr(retriever.vectorizer, "doc_freqs")
+    return RankBM25Leg(retriever) if usable else None

@@ -1,0 +1,70 @@
+"""Find the adapter for a retriever: a third party's first, then ours, then the general ones."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from hybrid_rrf.core.chunks import is_a
+from hybrid_rrf.core.legs import Leg
+
+ENTRY_POINT_GROUP = "hybrid_rrf.adapters"
+
+# An adapter's module is imported only for a retriever of its own framework.
+_BUILT_IN = {
+    ("langchain_core.runnables.base", "Runnable"): (
+        "nested",
+        "langchain_wrapped",
+        "rank_bm25",
+        "langchain_vector",
+        "langchain_any",
+    ),
+    ("llama_index.core.base.base_retriever", "BaseRetriever"): (
+        "nested",
+        "llama_bm25",
+        "llama_vector",
+        "llama_any",
+    ),
+}
+
+
+def adapt(retriever: Any) -> Leg:
+    """The leg for a retriever."""
+    if isinstance(retriever, Leg):
+        return retriever
+    adapters = list(_plugins())
+    for base, modules in _BUILT_IN.items():
+        if is_a(retriever, *base):
+            adapters += [import_module(f"hybrid_rrf.adapters.{name}").adapt for name in modules]
+    for adapter in adapters:
+        if (leg := adapter(retriever)) is not None:
+            return leg
+    hint = " Call its as_retriever()." if hasattr(retriever, "as_retriever") else ""
+    raise TypeError(
+        f"A {type(retriever).__name__} cannot be a leg. Give a LangChain retriever or runnable, "
+        f"a LlamaIndex retriever, or one of a HybridIndex's legs.{hint}"
+    )
+
+
+def named_legs(retrievers: Any) -> dict[str, Leg]:
+    """Legs by name. Those in a list are named after their class, and numbered if that repeats."""
+    if isinstance(retrievers, Mapping):
+        return {str(name): adapt(retriever) for name, retriever in retrievers.items()}
+    if not isinstance(retrievers, list | tuple):
+        raise TypeError(
+            f"retrievers must be a list, or a dict by name, not a {type(retrievers).__name__}."
+        )
+    names = [r.name if isinstance(r, Leg) else type(r).__name__ for r in retrievers]
+    totals, seen, legs = Counter(names), Counter[str](), {}
+    for name, retriever in zip(names, retrievers, strict=True):
+        seen[name] += 1
+        legs[name if totals[name] == 1 else f"{name}_{seen[name]}"] = adapt(retriever)
+    return legs
+
+
+@cache
+def _plugins() -> list[Callable[[Any], Leg | None]]:
+    from importlib.metadata import entry_points
+
+    return [entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP)]

@@ -1,0 +1,95 @@
+"""What the two framework classes have in common."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from hybrid_rrf.adapters import named_legs
+from hybrid_rrf.core.engine import Engine
+from hybrid_rrf.core.results import SearchResult
+from hybrid_rrf.core.settings import SETTING_NAMES, Settings
+
+OPTIONS = (*SETTING_NAMES, "filter", "share_filters", "id_key", "place_keys", "timeout", "on_error")
+_INDEX_OPTIONS = ("language", "k1", "b")
+
+
+class EngineCache:
+    """A retriever's engine, made anew when the user has changed an attribute, even in place."""
+
+    def __init__(self) -> None:
+        self._built: tuple[Any, Any, Engine] | None = None
+
+    def get(self, retrievers: Any, attributes: Mapping[str, Any]) -> Engine:
+        """The engine for these legs and a retriever's attributes."""
+        options = [attributes[name] for name in OPTIONS]
+        # The engine reads the filter at each call, so that need only be the same object.
+        state = (_identities(retrievers), id(attributes["filter"]), list(map(_frozen, options)))
+        built = self._built
+        if built is None or built[0] != state:
+            rest = dict(zip(OPTIONS, options, strict=True))
+            settings = Settings(**_take(rest, SETTING_NAMES))
+            # The legs are held too, so that no other object can take one of their identities.
+            engine = Engine(named_legs(retrievers), settings, **rest)
+            built = self._built = state, copy.copy(retrievers), engine
+        return built[2]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, EngineCache)
+
+
+class Facade:
+    """The framework-free methods of a HybridRRFRetriever."""
+
+    @property
+    def engine(self) -> Engine:
+        """The legs and the settings."""
+        raise NotImplementedError
+
+    def search(self, query: str, k: int | None = None, filter: Any = None) -> SearchResult:
+        """The top hits, with the whole candidate pool and each leg's list as attributes."""
+        return self.engine.search(query, k, filter)
+
+    def refresh(self) -> None:
+        """Have the legs that mirror a Chroma collection take in other programs' writes now."""
+        for leg in self.engine.legs.values():
+            leg.refresh()
+
+    @classmethod
+    def from_chroma(cls, store: Any, embedding: Any = ..., **settings: Any) -> Self:
+        """Hybrid search on a Chroma collection as it is. See `HybridIndex.from_chroma`."""
+        from hybrid_rrf.index.hybrid_index import HybridIndex
+
+        options = _take(settings, (*_INDEX_OPTIONS, "max_staleness"))
+        index = HybridIndex.from_chroma(store, embedding, **options)
+        return cls._over(index, settings)
+
+    @classmethod
+    def _from_chunks(cls, chunks: Iterable[Any], embedding: Any, settings: dict[str, Any]) -> Self:
+        from hybrid_rrf.index.hybrid_index import HybridIndex
+
+        index = HybridIndex(None, embedding, **_take(settings, _INDEX_OPTIONS))
+        retriever = cls._over(index, settings)  # a bad setting fails before embedding
+        index.upsert(chunks)
+        return retriever
+
+    @classmethod
+    def _over(cls, index: Any, settings: dict[str, Any]) -> Self:
+        from hybrid_rrf.index.hybrid_index import with_auto_default
+
+        return cls(**{"retrievers": dict(index.legs), **with_auto_default(settings)})
+
+
+def _identities(retrievers: Any) -> Any:
+    if isinstance(retrievers, Mapping):
+        return [(name, id(retriever)) for name, retriever in retrievers.items()]
+    return list(map(id, retrievers)) if isinstance(retrievers, list | tuple) else None
+
+
+def _frozen(option: Any) -> Any:
+    if type(option) in (list, dict):
+        return copy.copy(option)
+    return option.tolist() if hasattr(option, "tolist") else option
+
+
+def _take(arguments: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: arguments.pop(name) for name in names if name in arguments}

@@ -1,0 +1,62 @@
+"""`dumpd` and `load` for a retriever over a stored index. A dump holds a path, never a model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hybrid_rrf.core.chunks import is_a
+from hybrid_rrf.core.errors import StoreError
+from hybrid_rrf.core.identity import PlaceKeys
+
+
+def dump_arguments(retrievers: Any, place_keys: PlaceKeys) -> dict[str, Any]:
+    """The arguments that LangChain cannot dump by itself, as plain data."""
+    return {"retrievers": _for_each_leg(_dump_leg, retrievers), "place_keys": asdict(place_keys)}
+
+
+def load_legs(retrievers: Any) -> Any:
+    """Open the indexes that dumped legs name, each once."""
+    indexes: dict[str, Any] = {}
+
+    def load(leg: Any) -> Any:
+        if not (isinstance(leg, dict) and leg.keys() == {"index", "leg"}):
+            return leg
+        if leg["index"] not in indexes:
+            indexes[leg["index"]] = _open(Path(leg["index"]))
+        return indexes[leg["index"]].legs[leg["leg"]]
+
+    return _for_each_leg(load, retrievers)
+
+
+def _for_each_leg(change: Callable[[Any], Any], retrievers: Any) -> Any:
+    if isinstance(retrievers, Mapping):
+        return {name: change(leg) for name, leg in retrievers.items()}
+    return list(map(change, retrievers)) if isinstance(retrievers, list | tuple) else retrievers
+
+
+def _dump_leg(leg: Any) -> Any:
+    if is_a(leg, "hybrid_rrf.index.legs", "IndexLeg") and hasattr(leg.store, "folder"):
+        return {"index": str(leg.store.folder), "leg": leg.name}
+    if getattr(leg, "is_lc_serializable", bool)():
+        return leg
+    return _Withheld(type(leg).__name__)
+
+
+class _Withheld:
+    """Stands for a leg that cannot be dumped. LangChain would print its repr, secrets and all."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def __repr__(self) -> str:
+        return f"<{self._kind}: only the legs of an index with a path can be dumped>"
+
+
+def _open(folder: Path) -> Any:
+    from hybrid_rrf.index.hybrid_index import HybridIndex
+    from hybrid_rrf.index.stores.database import is_index
+
+    if not is_index(folder):
+        raise StoreError(f"The dump names an index at {folder}, and there is none.")
+    return HybridIndex(folder)

@@ -1,0 +1,10 @@
+"""hybrid-rrf for LlamaIndex."""
+
+from hybrid_rrf.core.errors import require
+
+require("llama_index.core", "llama-index")
+
+from hybrid_rrf.llama_index.embeddings import LocalEmbedding  # noqa: E402
+from hybrid_rrf.llama_index.retriever import HybridRRFRetriever  # noqa: E402
+
+__all__ = ["HybridRRFRetriever", "LocalEmbedding"]
