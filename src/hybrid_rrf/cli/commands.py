@@ -1,0 +1,160 @@
+"""What each command does."""
+
+import json
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+import hybrid_rrf
+from hybrid_rrf.core.engine import Engine, check_query
+from hybrid_rrf.core.errors import FilterError, require
+from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.core.settings import Settings
+from hybrid_rrf.files.documents import SUFFIXES
+from hybrid_rrf.files.folder import FILE_KEY, digest, is_beir, sync
+from hybrid_rrf.index.embedding import Embedder
+from hybrid_rrf.index.hybrid_index import HybridIndex, with_auto_default
+from hybrid_rrf.index.local_model import DEFAULT_MODEL
+from hybrid_rrf.index.stores.database import is_index
+from hybrid_rrf.rendering import printable
+
+
+def search(arguments: Namespace) -> None:
+    """Print the best chunks for a query."""
+    check_query(arguments.query)
+    options = _options(arguments)
+    corpus = _open(arguments)
+    result = Engine(corpus.legs, **options).search(arguments.query)
+    for hit in result:
+        hit.metadata.pop(FILE_KEY, None)
+    if arguments.json:
+        hits = [
+            {"id": h.id, "text": h.text, "score": h.score, "metadata": h.metadata} for h in result
+        ]
+        print(json.dumps(hits, indent=2))
+    else:
+        from hybrid_rrf.cli.table import print_result
+
+        print_result(result, corpus.settings.language)
+
+
+def index(arguments: Namespace) -> None:
+    """Make a named index equal to some files."""
+    _check_exists(arguments.path)
+    target = HybridIndex(
+        arguments.index, _model(arguments), language=arguments.language, reembed=arguments.reembed
+    )
+    files = _sync(target, arguments.path, arguments.replace)
+    print(printable(f"{arguments.index}: {len(target):,} chunks from {files:,} files"))
+
+
+def evaluate(arguments: Namespace) -> int:
+    """Print a report, and write the files that were asked for."""
+    report = _report(arguments, may_generate=True)
+    if arguments.html:
+        report.save_html(arguments.html)
+    if arguments.trec:
+        report.save_trec(arguments.trec)
+    print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
+    return int(arguments.fail_on_regression and bool(report.regressions))
+
+
+def tune(arguments: Namespace) -> None:
+    """Print the outcome of tuning, and save the settings."""
+    tuning = hybrid_rrf.tune(_report(arguments, may_generate=False))
+    if arguments.save:
+        tuning.save(arguments.save)
+    print(json.dumps(tuning.to_dict(), indent=2) if arguments.json else tuning)
+
+
+def copy(arguments: Namespace) -> None:
+    """Copy an embedded index to a cluster."""
+    require("opensearchpy", "opensearch")
+    from opensearchpy import OpenSearch
+
+    # No text is embedded, so the model is needed only by name.
+    source = HybridIndex(arguments.path, None) if is_index(arguments.path) else _open(arguments)
+    settings = vars(source.settings).copy()
+    model = settings.pop("model")
+    user, password = os.environ.get("OPENSEARCH_USER"), os.environ.get("OPENSEARCH_PASSWORD", "")
+    options: dict[str, Any] = {"http_auth": (user, password)} if user else {}
+    client = OpenSearch(arguments.url, ca_certs=arguments.ca_certs, timeout=60, **options)
+    shape = {"shards": arguments.shards, "replicas": arguments.replicas}
+    embedding = model and Embedder(model, _cannot_embed, _cannot_embed)
+    target = HybridIndex.from_opensearch(client, arguments.name, embedding, **shape, **settings)
+    print(printable(f"Copied {source.copy_to(target):,} chunks to {arguments.name}"))
+
+
+def _cannot_embed(texts: list[str]) -> None:
+    raise ValueError("A chunk of the index has no vector to copy.")
+
+
+def _report(arguments: Namespace, may_generate: bool) -> Any:
+    from hybrid_rrf.evaluation.queries import load_queries
+
+    options = _options(arguments)
+    labelled = arguments.queries or (arguments.path if is_beir(arguments.path) else None)
+    if not (labelled or may_generate):
+        raise ValueError("Tuning needs labelled queries. Give a JSON Lines or CSV file of them.")
+    queries = labelled and load_queries(labelled)  # a bad row is reported before any embedding
+    corpus = _open(arguments)
+    queries = queries or hybrid_rrf.identifier_queries(corpus)
+    return hybrid_rrf.evaluate(Engine(corpus.legs, **options), queries, options["settings"].k)
+
+
+def _options(arguments: Namespace) -> dict[str, Any]:
+    """An engine's arguments, checked before the slow work of indexing."""
+    given = {
+        name: value
+        for name in ("k", "c", "settings")
+        if (value := getattr(arguments, name)) is not None
+    }
+    try:
+        where = None if arguments.filter is None else json.loads(arguments.filter)
+    except (ValueError, RecursionError) as error:
+        raise FilterError(f'--filter is not JSON such as \'{{"team": "red"}}\': {error}') from None
+    if arguments.filter is not None and not isinstance(where, dict):
+        raise FilterError('--filter must be a JSON object, such as \'{"team": "red"}\'.')
+    return {"settings": Settings(**with_auto_default(given)), "filter": parse_filter(where)}
+
+
+def _model(arguments: Namespace) -> Any:
+    return {None: ..., "none": None}.get(arguments.model, arguments.model)
+
+
+def _open(arguments: Namespace) -> HybridIndex:
+    """The index at a path, or else our own for the files there, kept in the user's cache."""
+    path: Path = arguments.path
+    _check_exists(path)
+    if is_index(path):
+        if arguments.language:
+            raise ValueError("An index keeps its language. Change it with hybrid-rrf index.")
+        return HybridIndex(path, _model(arguments))
+    name = digest(repr((str(path.resolve()), arguments.model or DEFAULT_MODEL, arguments.language)))
+    folder = platformdirs.user_cache_path("hybrid-rrf") / "indexes" / name
+    folder.mkdir(
+        0o700, parents=True, exist_ok=True
+    )  # it holds the text of files that may be private
+    corpus = HybridIndex(folder, _model(arguments), language=arguments.language)
+    _sync(corpus, path)
+    return corpus
+
+
+def _sync(corpus: HybridIndex, path: Path, take_over: bool = False) -> int:
+    files = sync(
+        corpus, path, lambda warning: print(printable(warning), file=sys.stderr), take_over
+    )
+    if not files:
+        raise ValueError(
+            f"{path} is not an index, and has no readable file ({', '.join(SUFFIXES)})."
+        )
+    return files
+
+
+def _check_exists(path: Path) -> None:
+    if not path.exists():
+        raise ValueError(f"{path} does not exist. Give a folder, a file or an index.")

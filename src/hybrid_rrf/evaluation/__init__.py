@@ -1,0 +1,1 @@
+"""Measure each leg and the fusion by query type, and tune on the stored results."""

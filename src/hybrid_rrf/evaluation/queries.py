@@ -1,0 +1,160 @@
+"""Labelled queries, from records, JSON Lines, CSV or a BEIR folder."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hybrid_rrf.core.engine import check_query
+from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.core.filters import Filter
+from hybrid_rrf.files.tables import DELIMITED, JSON_LINES, FileError, read_rows, read_text, take
+from hybrid_rrf.index.analysis import codes_in
+
+ALL = "all"
+_IDS, _TEXTS = ("id", "_id", "query_id", "qid"), ("query", "question", "text")
+_LABELS = ("relevant", "relevant_ids", "relevant_id", "corpus_id", "doc_id", "source")
+_TYPES, _GRADES = ("type", "query_type"), ("grade", "score", "relevance")
+_MAX_GRADE = 1000
+
+
+@dataclass
+class LabelledQuery:
+    """A query, and the grade of each chunk id or source that answers it."""
+
+    id: str
+    text: str
+    relevant: dict[str, int]
+    type: str
+    inferred: bool = False
+    generated: bool = False
+    filter: Filter | None = None
+
+
+def load_queries(source: str | os.PathLike[str] | Iterable[Any]) -> list[LabelledQuery]:
+    """Read and check a query set. In a CSV file, the rows of one query add up their labels."""
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if path is None:
+        rows: Iterable[tuple[int, Any]] = enumerate(source, 1)  # type: ignore[arg-type]
+    elif path.is_dir():
+        path, rows = path / "queries.jsonl", _beir_rows(path)
+    elif path.suffix.lower() in (*JSON_LINES, *DELIMITED):
+        rows = read_rows(path, read_text(path), (*_IDS, *_TEXTS, *_LABELS, *_TYPES))
+    else:
+        raise FileError(path, "queries are read from .jsonl, .csv or .tsv, or a BEIR folder.")
+    tabular = path is not None and path.suffix.lower() in DELIMITED
+
+    queries: dict[Any, LabelledQuery] = {}
+    lines = {}
+    for line, row in rows:
+        try:
+            query = _read(row, tabular)
+            key = query.id or ((query.text, query.type, query.filter) if tabular else line)
+            first = queries.setdefault(key, query)
+            if first is not query and not (tabular and first.text == query.text):
+                raise ValueError(f"an earlier query has the id {query.id!r}.")
+            first.relevant |= query.relevant
+            lines[key] = line
+        except (ValueError, TypeError) as error:
+            raise _located(path, line, error) from None
+    given = {query.id for query in queries.values()}
+    for number, (key, query) in enumerate(queries.items(), 1):
+        if not query.relevant:
+            raise _located(
+                path, lines[key], "no chunk has a grade above 0, so nothing can be found."
+            )
+        query.id = query.id or (f"q{number}" if f"q{number}" not in given else f"unnamed-{number}")
+    if not queries:
+        raise ValueError(f"There are no labelled queries in {path or 'what was given'}.")
+    return list(queries.values())
+
+
+def infer_type(text: str) -> str:
+    """`identifier` if every word is a code, `mixed` if some are, and else `conceptual`."""
+    coded = [bool(codes_in(word)) for word in text.split()]
+    return "identifier" if all(coded) else "mixed" if any(coded) else "conceptual"
+
+
+def _located(path: Path | None, line: int, problem: object) -> ValueError:
+    return FileError(path, problem, line) if path else ValueError(f"Query {line}: {problem}")
+
+
+def _read(record: Any, tabular: bool) -> LabelledQuery:
+    if isinstance(record, LabelledQuery):
+        return record
+    if not isinstance(record, Mapping):
+        raise ValueError('a query is a record such as {"query": "...", "relevant": ["id"]}.')
+    row = dict(record)
+    id_, text, labels = take(row, _IDS), take(row, _TEXTS), take(row, _LABELS)
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError(f"there is no text under 'query'. The row has {list(record)}.")
+    check_query(text)
+    if labels is None:
+        raise ValueError(f"there are no labels under 'relevant'. The row has {list(record)}.")
+    metadata, where = take(row, ("metadata",)), take(row, ("filter",))
+    kind = take(row, _TYPES) or (metadata.get("type") if isinstance(metadata, dict) else None)
+    kind = str(kind or "").strip()
+    if tabular:
+        kind, where = kind.casefold(), where and json.loads(where)
+        labels = json.loads(labels) if labels[0] in "[{" else re.split(r"\s*[,;|\n]\s*", labels)
+    if kind == ALL:
+        raise ValueError(f"the type {ALL!r} stands for every query together. Choose another name.")
+    relevant = _graded(labels, take(row, _GRADES))
+    return LabelledQuery(
+        "" if id_ is None else str(id_),
+        text,
+        relevant,
+        kind or infer_type(text),
+        inferred=not kind,
+        generated=row.get("generated") is True,
+        filter=parse_filter(where),
+    )
+
+
+def _graded(labels: Any, grade: Any) -> dict[str, int]:
+    if not isinstance(labels, Mapping):
+        ids = labels if isinstance(labels, list | tuple | set) else [labels]
+        if not all(isinstance(id_, str | int) for id_ in ids):
+            raise ValueError(
+                f"'relevant' must hold ids, or a grade for each id, not {labels!r:.80}."
+            )
+        labels = dict.fromkeys(ids, 1 if grade is None else grade)
+    grades = {str(id_): _grade(value) for id_, value in labels.items() if id_ != ""}
+    return {id_: value for id_, value in grades.items() if value > 0}
+
+
+def _grade(value: Any) -> int:
+    if (
+        not re.fullmatch(r"[+-]?\d+([.,]0{1,2})?", str(value))
+        or int(whole := re.split("[.,]", str(value))[0]) > _MAX_GRADE
+    ):
+        raise ValueError(f"the grade {value!r:.40} is not a whole number up to {_MAX_GRADE}.")
+    return int(whole)
+
+
+def _beir_rows(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The queries that the test labels cover. A BEIR file holds those of other splits too."""
+    qrels = folder / "qrels" / "test.tsv"
+    labels: dict[str, dict[str, int]] = defaultdict(dict)
+    lines = {}
+    for line, row in read_rows(qrels, read_text(qrels), ("query_id", "corpus_id", "score")):
+        query_id, corpus_id, score = take(row, _IDS), take(row, _LABELS), take(row, _GRADES)
+        try:
+            if None in (query_id, corpus_id, score):
+                raise ValueError("a row needs query-id, corpus-id and score, under that header.")
+            labels[query_id] |= _graded([corpus_id], score)
+        except ValueError as error:
+            raise FileError(qrels, error, line) from None
+        lines[query_id] = line
+    path = folder / "queries.jsonl"
+    for line, row in read_rows(path, read_text(path), ()):
+        query_id = str(take(dict(row), _IDS))
+        lines.pop(query_id, None)
+        if labels.get(query_id):
+            yield line, row | {"relevant": labels[query_id]}
+    for query_id, line in lines.items():
+        raise FileError(qrels, f"the query {query_id!r} is not in {path.name}.", line)

@@ -1,0 +1,1 @@
+"""Read users' files: documents to search, and tables of records or queries."""

@@ -1,0 +1,113 @@
+"""Text, JSON Lines and CSV as people save them, with the line number of every row."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+MAX_FILE_BYTES = 1_000_000_000
+JSON_LINES, DELIMITED = (".jsonl", ".ndjson"), (".csv", ".tsv")
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 30
+
+Rows = Iterator[tuple[int, dict[str, Any]]]
+
+
+class FileError(ValueError):
+    """A file that cannot be read, named with the line where that is known."""
+
+    def __init__(self, path: Path, problem: object, line: int | None = None) -> None:
+        super().__init__(f"{path}{'' if line is None else f', line {line}'}: {problem}")
+
+
+def read_text(path: Path) -> str:
+    """A file in UTF-8, UTF-16 or UTF-32, with any line ends turned into newlines."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise FileError(path, f"it is over {MAX_FILE_BYTES:,} bytes. Split it.")
+        data = path.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except OSError as error:
+        raise FileError(path, error.strerror) from None
+    except UnicodeError:
+        raise FileError(path, "it is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise FileError(path, "it holds binary data, not UTF-8 or UTF-16 text.")
+    return text
+
+
+def column_name(name: str) -> str:
+    """A name as we compare it, whatever its case and spacing."""
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+def take(row: dict[str, Any], names: Sequence[str]) -> Any:
+    """Remove and return a row's value under the first of these names that it has."""
+    keys = {column_name(str(key)): key for key in row}
+    return next((row.pop(keys[name]) for name in names if name in keys), None)
+
+
+def read_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
+    """The rows of a JSON Lines or CSV file. `expected` names columns that mark the header."""
+    return (
+        _json_rows(path, text)
+        if path.suffix.lower() in JSON_LINES
+        else _csv_rows(path, text, expected)
+    )
+
+
+def _json_rows(path: Path, text: str) -> Rows:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                problem = getattr(error, "msg", "nested too deeply")
+                raise FileError(
+                    path, f"not JSON ({problem}). Put one object on each line.", number
+                ) from None
+            if not isinstance(row, dict):
+                raise FileError(path, "not a JSON object. Put one object on each line.", number)
+            yield number, row
+
+
+def _csv_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
+    if len(text) > csv.field_size_limit():
+        csv.field_size_limit(len(text))  # a cell may hold a whole page
+    delimiter, header_at = _find_header(text, expected)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
+    line = 0
+    try:
+        header = [name.strip() for name in next(islice(reader, header_at, None), [])]
+        named = [column_name(name) for name in header if name]
+        if len(set(named)) < len(named):
+            raise FileError(path, "two columns have the same name. Rename one.", reader.line_num)
+        line = reader.line_num
+        for raw in reader:
+            cells, start, line = [cell.strip() for cell in raw], line + 1, reader.line_num
+            if any(cells[len(header) :]):
+                problem = f"more cells than the header has. Quote cells that hold {delimiter!r}."
+                raise FileError(path, problem, start)
+            if any(cells) and cells != header:
+                yield start, {n: cell for n, cell in zip(header, cells, strict=False) if n and cell}
+    except csv.Error as error:
+        raise FileError(path, f"{error}. Check the quotation marks.", line + 1) from None
+
+
+def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
+    """The separator and row that give the most expected names, and then the most columns."""
+    best, found = (0, 0, 0), (_DELIMITERS[0], 0)
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter, skipinitialspace=True)
+        rows = list(islice(reader, _HEADER_WITHIN))
+        for at, row in enumerate(rows):
+            known = len({column_name(cell) for cell in row}.intersection(expected))
+            filled = sum(bool(cell.strip()) for cell in row)
+            alike = sum(len(other) == len(row) for other in rows) if filled > 1 else 0
+            if (known, alike, filled) > best:
+                best, found = (known, alike, filled), (delimiter, at)
+    return found
