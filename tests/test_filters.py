@@ -1,0 +1,122 @@
+import pytest
+from langchain_core.documents import Document
+from llama_index.core.vector_stores import MetadataFilter, MetadataFilters
+from support import P, fixed, fused, ids, notes
+
+from hybrid_rrf import FilterError, HybridRRFRetriever
+from hybrid_rrf.core.filter_syntax import parse_filter
+
+ROW = {
+    "n": 1,
+    "flag": True,
+    "day": "2024-03-01",
+    "tags": ["x", 1],
+    "a.b": 2,
+    "a": {"b": 3},
+    "none": None,
+}
+
+
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [
+        ({"n": 1.0}, True),
+        ({"n": True}, False),
+        ({"flag": 1}, False),
+        ({"n": "1"}, False),
+        ({"n": 1, "flag": False}, False),
+        ({"n": {"$gte": 1, "$lt": 1.5}}, True),
+        ({"n": {"$gt": 1}}, False),
+        ({"n": {"$lte": "9"}}, False),
+        ({"flag": {"$gt": 0}}, False),
+        ({"day": {"$gt": "2024-02-29"}}, True),
+        ({"n": {"$in": []}}, False),
+        ({"n": {"$nin": []}}, True),
+        ({"gone": {"$ne": 1}}, True),
+        ({"gone": {"$nin": [1]}}, True),
+        ({"gone": {"$lt": 1}}, False),
+        ({"none": {"$exists": False}}, True),
+        ({"tags": {"$contains": 1.0}}, True),
+        ({"tags": {"$contains": True}}, False),
+        ({"day": {"$contains": "2024"}}, False),
+        ({"tags": "x"}, False),
+        ({"tags": {"$ne": "x"}}, True),
+        ({"a.b": 2}, True),
+        ({"a.b": 3}, False),
+        ({"$or": [{"n": 2}, {"$not": {"n": 2}}]}, True),
+        ({"$or": []}, False),
+        ({"$not": {}}, False),
+    ],
+)
+def test_meaning(where, expected):
+    assert parse_filter(where).matches(ROW) is expected
+
+
+def nested(depth):
+    return {"$not": nested(depth - 1)} if depth else {"n": 1}
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ({"tenant": None}, "None"),
+        ({"tenant": {"$in": ["a", None]}}, "None"),
+        ({"tenant": {}}, "empty"),
+        ({"tenant": ["a", "b"]}, r"\$in"),
+        ({"tenant": {"$in": "ab"}}, "takes a list"),
+        ({"n": {"$regex": "x"}}, r"\$regex"),
+        ({"$nor": []}, r"\$nor"),
+        ({"n": float("nan")}, "nan"),
+        ({"n": {"$exists": 1}}, "True or False"),
+        ("n = 1", "dictionary"),
+        (nested(40), "levels deep"),
+        ({"$or": [{"n": n} for n in range(20_000)]}, "too large"),
+        (
+            MetadataFilters(filters=[MetadataFilter(key="n", value="x", operator="text_match")]),
+            "text_match",
+        ),
+    ],
+)
+def test_errors(where, message):
+    with pytest.raises(FilterError, match=message):
+        parse_filter(where)
+
+
+def test_metadata_filters_mean_the_same():
+    inner = MetadataFilters(
+        filters=[MetadataFilter(key="n", value=1, operator=">")], condition="not"
+    )
+    tags = MetadataFilter(key="tags", value=["x", "y"], operator="any")
+    assert parse_filter(MetadataFilters(filters=[inner, tags])) == parse_filter(
+        {"$not": {"n": {"$gt": 1}}, "$or": [{"tags": {"$contains": t}} for t in "yx"]}
+    )
+
+
+def test_a_call_can_only_narrow():
+    retriever = HybridRRFRetriever(retrievers=[fixed(*P)], filter={"team": "blue"})
+    assert ids(retriever.invoke("q", filter={})) == ["b", "c"]
+    assert retriever.invoke("q", filter={"team": "red"}) == []
+
+
+def test_a_changed_filter_holds_at_once():
+    retriever = HybridRRFRetriever(retrievers=[fixed(*P)], filter={"team": {"$in": ["blue"]}})
+    retriever.filter["team"]["$in"][0] = "red"
+    assert ids(retriever.invoke("q")) == ["a"]
+    retriever.filter = {"team": "blue"}
+    assert ids(retriever.invoke("q")) == ["b", "c"]
+
+
+def test_a_leg_that_is_filtered_afterwards_says_so():
+    [hit] = fused(fixed(*P[::-1]), filter={"team": "red"})
+    assert hit.metadata["rrf_legs"]["Fixed"]["rank"] == 1
+    assert "Fixed: this leg could only be filtered afterwards" in notes(hit)
+
+
+def test_a_copy_with_a_failing_value_rules_the_id_out_everywhere():
+    moved = Document("pump seal", id="a", metadata={"team": "blue"})
+    assert ids(fused(fixed(P[0]), fixed(moved), filter={"team": "red"})) == []
+
+
+def test_a_copy_that_lacks_the_key_loses_only_its_own_vote():
+    [hit] = fused(fixed(P[0]), fixed(Document("pump seal", id="a")), filter={"team": "red"})
+    assert list(hit.metadata["rrf_legs"]) == ["Fixed_1"]

@@ -1,0 +1,183 @@
+import json
+
+import pytest
+from langchain_classic.retrievers import ContextualCompressionRetriever, EnsembleRetriever
+from langchain_classic.retrievers.document_compressors import CrossEncoderReranker, EmbeddingsFilter
+from langchain_core.cross_encoders import BaseCrossEncoder
+from langchain_core.documents import Document
+from langchain_core.indexing import InMemoryRecordManager, index
+from langchain_core.language_models import ParrotFakeChatModel
+from langchain_core.load import dumpd, load
+from langchain_core.output_parsers import StrOutputParser
+from langchain_core.prompts import ChatPromptTemplate, format_document
+from langchain_core.runnables import ConfigurableField, RunnableLambda, RunnablePassthrough
+from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
+from langchain_core.vectorstores import InMemoryVectorStore
+from langchain_tests.integration_tests import RetrieversIntegrationTests
+from support import Counting, P, WordEmbeddings, fixed, ids, word_vectors
+
+from hybrid_rrf import NOTICE, HybridIndex, HybridRRFRetriever, StoreError
+from hybrid_rrf.langchain import (
+    DOCUMENT_PROMPT,
+    RankBM25Retriever,
+    create_search_tool,
+    format_context,
+)
+
+
+def legs():
+    vectors = InMemoryVectorStore.from_documents(P, WordEmbeddings())
+    return [RankBM25Retriever.from_documents(P), vectors.as_retriever()]
+
+
+@pytest.fixture
+def hybrid():
+    return HybridRRFRetriever(retrievers=legs())
+
+
+class TestStandardSuite(RetrieversIntegrationTests):
+    retriever_constructor = HybridRRFRetriever
+    retriever_query_example = "pump"
+
+    @property
+    def retriever_constructor_params(self):
+        return {"retrievers": legs()}
+
+
+async def test_a_calls_k_and_filter_hold_everywhere(hybrid):
+    call = {"k": 1, "filter": {"team": "blue"}}
+    results = [hybrid.invoke("pump", **call), await hybrid.ainvoke("pump", **call)]
+    results += hybrid.batch(["pump"] * 2, **call) + await hybrid.abatch(["pump"] * 2, **call)
+    assert [ids(result) for result in results] == [["b"]] * 6
+    with pytest.raises(TypeError, match="filters"):
+        hybrid.invoke("pump", filters={"team": "red"})
+
+
+def test_it_takes_ensemble_retrievers_arguments():
+    def leg(keys):
+        return RunnableLambda(lambda _: [Document(key, metadata={"key": key}) for key in keys])
+
+    arguments = {
+        "retrievers": [leg("abcd"), leg("dce")],
+        "weights": [0.3, 0.7],
+        "c": 5,
+        "id_key": "key",
+    }
+    ours, theirs = (
+        kind(**arguments).invoke("q") for kind in (HybridRRFRetriever, EnsembleRetriever)
+    )
+    assert [d.page_content for d in ours] == [d.page_content for d in theirs]
+
+
+def test_the_notice_and_ids_reach_the_model(hybrid):
+    prompt = ChatPromptTemplate.from_template("{context}\nQuestion: {question}")
+    inputs = {"context": hybrid | format_context, "question": RunnablePassthrough()}
+    seen = [
+        (inputs | prompt | ParrotFakeChatModel() | StrOutputParser()).invoke("seal"),
+        format_document(hybrid.invoke("seal")[0], DOCUMENT_PROMPT),
+        create_search_tool(hybrid).invoke({"query": "seal"}),
+    ]
+    for text in seen:
+        assert NOTICE in text and "[id: a]" in text and "pump seal" in text
+
+
+async def test_the_tool_takes_only_a_query_and_keeps_the_documents(hybrid):
+    tool = create_search_tool(hybrid)
+    assert list(tool.args) == ["query"]
+    call = {"type": "tool_call", "id": "1", "name": tool.name, "args": {"query": "seal"}}
+    assert (await tool.ainvoke(call)).artifact[0].id == "a"
+
+
+class ByLength(BaseCrossEncoder):
+    def score(self, text_pairs):
+        return [len(text) for _, text in text_pairs]
+
+
+@pytest.mark.parametrize(
+    "reranker",
+    [
+        CrossEncoderReranker(model=ByLength(), top_n=2),
+        EmbeddingsFilter(embeddings=WordEmbeddings(), k=2),
+    ],
+)
+def test_the_annotation_survives_rerankers(hybrid, reranker):
+    reranked = ContextualCompressionRetriever(
+        base_compressor=reranker, base_retriever=hybrid
+    ).invoke("pump")
+    assert [d.metadata["rrf_notice"] for d in reranked] == [NOTICE] * 2
+    assert "[id: b]" in format_context(reranked)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+async def test_each_leg_is_one_child_run(asynchronous):
+    retriever = HybridRRFRetriever(retrievers=[*legs(), fixed("a")])
+    config = {"callbacks": [collector := RunCollectorCallbackHandler()]}
+    await retriever.ainvoke("seal", config) if asynchronous else retriever.invoke("seal", config)
+    [root] = collector.traced_runs
+    children = {run.name: run for run in root.child_runs}
+    assert children.keys() == {"RankBM25Retriever", "VectorStoreRetriever", "Fixed"}
+    assert not any(run.child_runs for run in root.child_runs)
+    assert {"retriever_3", "leg:Fixed"} <= set(children["Fixed"].tags)
+    assert ids(children["RankBM25Retriever"].outputs["documents"]) == ["a"]
+
+
+def test_configurable_fields_and_copies(hybrid):
+    configurable = hybrid.configurable_fields(
+        k=ConfigurableField("k"), filter=ConfigurableField("filter")
+    )
+    assert ids(
+        configurable.invoke("pump", {"configurable": {"k": 1, "filter": {"team": "blue"}}})
+    ) == ["b"]
+    assert ids(hybrid.model_copy(update={"filter": {"team": "red"}}).invoke("pump")) == ["a"]
+    assert len(hybrid.invoke("pump")) == 3
+
+
+def test_dump_and_load(tmp_path):
+    stored = HybridIndex(tmp_path / "index")
+    stored.upsert(P)
+    retriever = stored.as_retriever(k=1, filter={"team": "blue"})
+    dump = json.loads(json.dumps(dumpd(retriever)))
+    options = {"allowed_objects": [HybridRRFRetriever], "valid_namespaces": ["hybrid_rrf"]}
+    assert load(dump, **options).invoke("pump") == retriever.invoke("pump")
+    (tmp_path / "index").rename(tmp_path / "moved")
+    with pytest.raises(StoreError, match="there is none"):
+        load(dump, **options)
+
+
+def test_a_dump_holds_no_secret(tmp_path):
+    class Remote(WordEmbeddings):
+        api_key = "hush-hush"
+
+        def __repr__(self):
+            return self.api_key
+
+    on_disk = HybridIndex(tmp_path, Remote()).as_retriever()
+    wrapped = HybridRRFRetriever(retrievers=[fixed("hush-hush")])
+    assert "hush-hush" not in json.dumps([dumpd(on_disk), dumpd(wrapped)])
+
+
+def test_the_indexing_api():
+    stored, records = HybridIndex(embedding=word_vectors), InMemoryRecordManager("test")
+    for documents, added, deleted in ((P, 3, 0), (P[:2], 0, 1)):
+        counts = index(
+            documents, records, stored.as_document_index(), cleanup="full", key_encoder="sha256"
+        )
+        assert (counts["num_added"], counts["num_deleted"]) == (added, deleted)
+    assert sorted(chunk.text for chunk in stored) == ["pump seal", "pump valve"]
+
+
+def test_a_batch_embeds_its_queries_together():
+    embedding = Counting()
+    retriever = HybridRRFRetriever.from_documents(P, embedding)
+    results = retriever.batch(["seal", "belt"])
+    assert embedding.calls[1:] == [["seal", "belt"]]
+    assert results == [retriever.invoke("seal"), retriever.invoke("belt")]
+
+
+def test_a_batch_never_embeds_queries_as_documents_if_that_differs():
+    class Instructed(WordEmbeddings):
+        def embed_query(self, text):
+            return super().embed_query(f"query: {text}")
+
+    retriever = HybridRRFRetriever.from_documents(P, Instructed())
+    assert retriever.batch(["seal", "belt"]) == [retriever.invoke("seal"), retriever.invoke("belt")]

@@ -1,0 +1,116 @@
+import pytest
+from llama_index.core import VectorStoreIndex
+from llama_index.core.evaluation import RetrieverEvaluator
+from llama_index.core.instrumentation import get_dispatcher
+from llama_index.core.instrumentation.span_handlers import SimpleSpanHandler
+from llama_index.core.llms import MockLLM
+from llama_index.core.postprocessor import LLMRerank, LongContextReorder
+from llama_index.core.query_engine import RetrieverQueryEngine
+from llama_index.core.schema import (
+    IndexNode,
+    MediaResource,
+    MetadataMode,
+    Node,
+    NodeRelationship,
+    NodeWithScore,
+    RelatedNodeInfo,
+    TextNode,
+)  # fmt: skip
+from llama_index.core.tools import RetrieverTool
+from llama_index.retrievers.bm25 import BM25Retriever
+from support import P, WordEmbedding, fixed, ids
+
+from hybrid_rrf import NOTICE, HybridIndex
+from hybrid_rrf.llama_index import HybridRRFRetriever, LocalEmbedding
+
+NODES = [TextNode(id_=d.id, text=d.page_content, metadata=d.metadata) for d in P]
+
+
+class Manual(TextNode):
+    edition: int = 1
+
+
+@pytest.fixture
+def hybrid():
+    vectors = VectorStoreIndex(NODES, embed_model=WordEmbedding()).as_retriever()
+    return HybridRRFRetriever(
+        [BM25Retriever.from_defaults(nodes=NODES), vectors], similarity_top_k=2
+    )
+
+
+async def test_the_model_sees_the_notice_alone(hybrid):
+    engine = RetrieverQueryEngine.from_args(hybrid, llm=MockLLM())  # it repeats its prompt
+    tool = RetrieverTool.from_defaults(hybrid)
+    for seen in map(str, (engine.query("seal"), await engine.aquery("seal"), tool.call("seal"))):
+        assert NOTICE in seen and "pump seal" in seen
+        assert seen.count("rrf_") == seen.count("rrf_notice")
+
+
+def test_embeddings_see_no_annotation_and_originals_are_unchanged(hybrid):
+    for retriever in (hybrid, HybridRRFRetriever([fixed("a")])):
+        top = retriever.retrieve("seal")[0]
+        assert "rrf_" not in top.node.get_content(MetadataMode.EMBED)
+        assert top.score == top.metadata["rrf_score"]
+    assert (NODES[0].metadata, NODES[0].excluded_llm_metadata_keys) == ({"team": "red"}, [])
+
+
+def test_the_annotation_survives_rerankers(hybrid):
+    class Chooser(MockLLM):
+        def predict(self, prompt, **arguments):
+            return "Doc: 2, Relevance: 9"
+
+    for reranker in (LLMRerank(llm=Chooser()), LongContextReorder()):
+        top = reranker.postprocess_nodes(hybrid.retrieve("seal"), query_str="seal")[0]
+        assert top.metadata["rrf_notice"] == NOTICE
+        assert top.metadata["rrf_score"] < 0.04
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        Manual(id_="a", text="pump", edition=3, start_char_idx=5),
+        IndexNode(id_="a", text="pump", index_id="other"),
+        Node(id_="a", text_resource=MediaResource(text="pump")),
+    ],
+    ids=lambda node: type(node).__name__,
+)
+def test_nodes_come_back_whole(node, tmp_path):
+    node.relationships[NodeRelationship.SOURCE] = RelatedNodeInfo(node_id="manual")
+    HybridIndex(tmp_path, WordEmbedding()).upsert([node])
+    [found] = HybridIndex(tmp_path, WordEmbedding()).as_llama_index_retriever().retrieve("pump")
+    annotated = {"metadata", "excluded_llm_metadata_keys", "excluded_embed_metadata_keys"}
+    assert type(found.node) is type(node)
+    assert found.node.model_dump(exclude=annotated) == node.model_dump(exclude=annotated)
+
+
+def test_a_wrapped_node_keeps_its_class():
+    leg = VectorStoreIndex([], embed_model=WordEmbedding()).as_retriever()
+    leg._retrieve = lambda bundle: [NodeWithScore(node=Manual(text="pump", edition=3))]
+    assert HybridRRFRetriever([leg]).retrieve("pump")[0].node.edition == 3
+
+
+def test_each_leg_is_a_span(hybrid):
+    handlers = get_dispatcher().span_handlers
+    handlers.append(handler := SimpleSpanHandler())
+    try:
+        hybrid.retrieve("seal")
+    finally:
+        handlers.pop()
+    children = [
+        s for s in handler.completed_spans if "HybridRRFRetriever._retrieve" in (s.parent_id or "")
+    ]
+    names = sorted(span.id_.split("-")[0] for span in children)
+    assert names == ["BM25Retriever.retrieve", "VectorIndexRetriever.retrieve"]
+
+
+async def test_retriever_evaluator(hybrid):
+    evaluator = RetrieverEvaluator.from_metric_names(["mrr", "hit_rate"], retriever=hybrid)
+    result = await evaluator.aevaluate("seal", expected_ids=["a"])
+    assert result.metric_vals_dict == {"mrr": 1, "hit_rate": 1}
+
+
+def test_from_nodes_with_the_real_model():
+    retriever = HybridRRFRetriever.from_nodes(
+        NODES, LocalEmbedding(), similarity_top_k=1, filters={"team": "blue"}
+    )
+    assert ids(retriever.retrieve("a strap that drives the ventilator")) == ["c"]

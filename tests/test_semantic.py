@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import P, ids
+
+from hybrid_rrf import HybridIndex, HybridRRFRetriever
+from hybrid_rrf.index.vectors import EXACT_UP_TO
+from hybrid_rrf.langchain import LocalEmbeddings
+
+PAGES = sorted((Path(__file__).parents[1] / "examples" / "knowledge_base").glob("*.md"))
+
+
+def test_the_default_model_finds_a_code_and_a_description():
+    index = HybridIndex()
+    index.upsert({"id": page.name, "text": page.read_text()} for page in PAGES)
+    for query in ("ERR_CACHE_STALE", "the app keeps showing yesterday's data"):
+        assert index.search(query)[0].id == "stale-cache.md"
+    assert index.search("I paid two times")[0].id == "billing.md"
+    retriever = index.as_retriever(min_score={"semantic": 0.3})
+    assert retriever.invoke("migration of zebras across Tanzania") == []
+
+
+def test_a_vector_does_not_depend_on_its_batch():
+    model = LocalEmbeddings()
+    assert model.embed_documents(["pump", "a much longer text " * 200])[0] == model.embed_query(
+        "pump"
+    )
+
+
+@pytest.mark.parametrize(
+    ("embedding", "message"),
+    [
+        (lambda texts: [0.1] * 8, "one vector for each"),
+        (object(), "not an embedding"),
+        ("no/such-model", "no/such-model"),
+    ],
+)
+def test_bad_embeddings(embedding, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        HybridIndex(embedding=embedding).upsert(P)
+
+
+def clustered(random, count, dimension):
+    centres = random.normal(size=(40, dimension))
+    return centres[random.integers(40, size=count)] + random.normal(size=(count, dimension)) / 2
+
+
+SHAPES = {
+    "clustered": lambda random, count: clustered(random, count, 96),
+    "noise": lambda random, count: random.normal(size=(count, 33)),
+    "narrow cone": lambda random, count: random.normal(size=(count, 64)) + 6,
+    "wide": lambda random, count: clustered(random, count, 1030),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_recall_on_a_large_corpus(shape, tmp_path):
+    count = EXACT_UP_TO + 4000
+    vectors = SHAPES[shape](np.random.default_rng(0), count + 20).astype("f4")
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    def look_up(texts):
+        return vectors[[int(text) for text in texts]]
+
+    writer = HybridIndex(tmp_path, look_up)
+    for start, end in ((0, count - 2500), (count - 2500, count - 500), (count - 500, count)):
+        writer.upsert(
+            {"id": str(n), "text": str(n), "metadata": {"n": n % 100}} for n in range(start, end)
+        )
+    writer.delete(filter={"n": 99})
+    rows = np.arange(count)
+    for index in (writer, HybridIndex(tmp_path, look_up)):
+        retriever = HybridRRFRetriever(retrievers=[index.legs["semantic"]], k=100)
+        for below in (100, 50, 10, 1):
+            eligible, found = rows[rows % 100 < min(below, 99)], 0
+            for query in range(count, count + 20):
+                exact = eligible[np.argsort(vectors[eligible] @ vectors[query])[-100:]]
+                hits = ids(retriever.search(str(query), filter={"n": {"$lt": below}}))
+                assert set(map(int, hits)) <= set(eligible)
+                found += len(set(map(int, hits)) & set(exact))
+            assert found / 2000 >= 0.98

@@ -1,0 +1,212 @@
+"""What every store must do."""
+
+import pytest
+from hypothesis import given, settings
+from langchain_core.documents import Document
+from llama_index.core.schema import NodeRelationship, RelatedNodeInfo, TextNode
+from support import (
+    LISTS,
+    SCALARS,
+    Counting,
+    P,
+    filters,
+    ids,
+    new_collection,
+    varied_documents,
+    word_vectors,
+)  # fmt: skip
+
+from hybrid_rrf import HybridIndex, HybridRRFRetriever
+from hybrid_rrf.core.filter_syntax import parse_filter
+
+
+@pytest.fixture(params=["memory", "local", "chroma", "chroma_server", "opensearch"])
+def open_index(request, tmp_path):
+    """Opens one and the same store each time that it is called."""
+    kind = request.param
+    if kind == "opensearch":
+        client, name = request.getfixturevalue(kind), request.getfixturevalue("cluster_name")
+        return lambda embedding: HybridIndex.from_opensearch(client, name, embedding, shards=4)
+    if kind.startswith("chroma"):
+        collection = new_collection(request.getfixturevalue(kind) if kind != "chroma" else None)
+        return lambda embedding: HybridIndex.from_chroma(collection, embedding)
+    return lambda embedding: HybridIndex(tmp_path if kind == "local" else None, embedding)
+
+
+@pytest.fixture
+def index(open_index):
+    index = open_index(word_vectors)
+    index.upsert(P)
+    return index
+
+
+def contents(index):
+    return {chunk.id: (chunk.text, chunk.metadata) for chunk in index}
+
+
+def test_an_empty_store(open_index):
+    index = open_index(word_vectors)
+    assert (len(index), index.search("pump"), index.delete(["a"]), index.upsert([])) == (
+        0,
+        [],
+        0,
+        [],
+    )
+
+
+def test_both_legs_search_everything_under_one_filter(index):
+    assert index.search("seal").legs["lexical"] == ["a"]
+    assert index.search("pump seal", k=50).legs == {
+        "lexical": ["a", "b"],
+        "semantic": ["a", "b", "c"],
+    }
+    assert index.search("pump", filter={"team": "red"}).legs == {
+        "lexical": ["a"],
+        "semantic": ["a"],
+    }
+    assert index.search("pump", filter={"team": "green"}) == []
+    assert index.search("pump seal")[0].metadata["rrf_legs"]["semantic"]["score"] == pytest.approx(
+        1, abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("query", ["zebra", "blue", "", "*", 'team:"blue" OR (', "%' OR 1=1 --"])
+def test_only_shared_terms_match_and_a_query_is_never_syntax(index, query):
+    assert index.search(query).legs["lexical"] == []
+
+
+def test_the_legs_never_drift_apart(index):
+    assert index.delete(["a", "unknown"]) == 1
+    index.upsert([Document("oil filter", id="b", metadata={"shelf": 2})])
+    assert contents(index) == {
+        "b": ("oil filter", {"shelf": 2}),
+        "c": ("fan belt", {"team": "blue"}),
+    }
+    assert index.search("pump seal valve").legs["lexical"] == []
+    assert index.search("oil filter").legs == {"lexical": ["b"], "semantic": ["b", "c"]}
+    assert len(index) == 2
+
+
+def test_delete_by_filter(index):
+    assert index.delete(["a", "b"], filter={"team": "blue"}) == 1
+    assert index.delete(filter={"team": {"$gt": "green"}}) == 1
+    for arguments in ({}, {"filter": {}}):
+        with pytest.raises(ValueError, match=r"all|every"):
+            index.delete(**arguments)
+    assert index.delete([]) == 0
+    assert ids(index) == ["c"]
+
+
+def test_replacing_a_source_embeds_only_new_text(open_index):
+    def page(source, *texts):
+        return [
+            {"text": text, "metadata": {"source": source, "start_index": n}}
+            for n, text in enumerate(texts)
+        ]
+
+    index = open_index(embedding := Counting())
+    first = index.upsert(page("m", "one", "two") + page("n", "other"))
+    assert index.upsert(iter(page("m", "one", "two"))) == first[:2]
+    index.upsert(page("m", "two", "three"), replace_sources=True)
+    assert embedding.calls == [["one", "two", "other"], ["three"]]
+    assert sorted(chunk.text for chunk in index) == ["other", "three", "two"]
+    index.upsert([], replace={"source": "m"})
+    assert [chunk.text for chunk in index] == ["other"]
+
+
+def test_given_vectors_empty_text_and_odd_ids(open_index):
+    index, odd = open_index(embedding := Counting()), "é/#? " * 200
+    index.upsert([{"id": odd, "text": "", "vector": word_vectors(["pump"])[0]}])
+    assert embedding.calls == []
+    assert [(hit.id, hit.text) for hit in index.search("pump")] == [(odd, "")]
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"id": "x", "text": "t", "vector": [1, 2]}, "dimensions"),
+        ({"id": "x", "text": "t", "vector": [float("nan")] * 32}, "NaN"),
+        ({"id": "a", "text": "different"}, "Two different chunks"),
+        ({"id": "x", "text": None}, "not a string"),
+        ({"id": "x", "text": "\ud800"}, "surrogate"),
+        ({"id": "x", "text": "t", "team": "red"}, "inside 'metadata'"),
+        ({"id": "x", "text": "t", "metadata": {"seen": {1, 2}}}, "'seen' holds a set"),
+    ],
+)
+def test_bad_input_changes_nothing(index, bad, message):
+    before = contents(index)
+    with pytest.raises(ValueError, match=message):
+        index.upsert([{"id": "a", "text": "new"}, bad], replace={"team": "blue"})
+    assert contents(index) == before
+
+
+def test_vectors_of_another_size_are_refused(index):
+    with pytest.raises(ValueError, match=r"2 dimensions.*32"):
+        index.upsert([{"id": "a", "text": "new", "vector": [1, 2]}])
+    assert index.get(["a"])[0].text == "pump seal"
+
+
+def test_a_failing_embedder_changes_nothing(open_index):
+    def flaky(texts):
+        if "text 299" in texts:
+            raise ConnectionError
+        return word_vectors(texts)
+
+    index = open_index(flaky)
+    index.upsert(P)
+    with pytest.raises(ConnectionError):
+        index.upsert((f"text {n}" for n in range(300)), replace={"team": "red"})
+    assert sorted(ids(index)) == ["a", "b", "c"]
+
+
+def test_nodes_come_back_whole(open_index):
+    links = {NodeRelationship.SOURCE: RelatedNodeInfo(node_id="manual")}
+    node = TextNode(text="pump", metadata={"team": "red"}, relationships=links, start_char_idx=4)
+    index = open_index(word_vectors)
+    index.upsert([node])
+    [found] = index.as_llama_index_retriever(filters={"ref_doc_id": "manual"}).retrieve("pump")
+    assert (found.node_id, found.node.relationships, found.node.start_char_idx) == (
+        node.node_id,
+        links,
+        4,
+    )
+    assert {key for key in found.metadata if not key.startswith("rrf_")} == {"team"}
+
+
+def test_analysis_is_the_same_everywhere(open_index):
+    index = open_index(word_vectors)
+    index.upsert(
+        {"id": text, "text": text} for text in ("更换水泵密封圈", "readFile", "C++", "насосы", "C")
+    )
+    for query, found in (
+        ("水泵", "更换水泵密封圈"),
+        ("files", "readFile"),
+        ("c++", "C++"),
+        ("насос", "насосы"),
+    ):
+        assert index.search(query).legs["lexical"] == [found]
+
+
+def test_each_leg_works_in_a_wrapper_and_copies_keep_their_vectors(index):
+    wrapper = HybridRRFRetriever(retrievers=[index.legs["semantic"]], min_score={"semantic": 0.9})
+    assert (ids(wrapper.invoke("fan belt")), wrapper.invoke("zebra")) == (["c"], [])
+    copy = HybridIndex(embedding=word_vectors)
+    assert index.copy_to(copy) == 3
+    assert copy.search("pump seal").legs == index.search("pump seal").legs
+
+
+def test_filters_mean_what_the_evaluator_says(open_index):
+    index, documents = open_index(word_vectors), varied_documents(SCALARS + LISTS)
+    index.upsert(documents)
+    retriever = index.as_retriever(c=60, k=100)
+
+    @settings(max_examples=120)
+    @given(filters)
+    def check(where):
+        parsed = parse_filter(where)
+        eligible = [d.id for d in documents if parsed is None or parsed.matches(d.metadata)]
+        legs = retriever.search("pump", filter=where).legs
+        assert sorted(legs["lexical"]) == sorted(legs["semantic"]) == eligible
+        assert sorted(ids(index.get(filter=where))) == eligible
+
+    check()
