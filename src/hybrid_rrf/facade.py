@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from operator import itemgetter
 from typing import Any, Self
 
 from hybrid_rrf.adapters import named_legs
@@ -10,6 +12,7 @@ from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.settings import SETTING_NAMES, Settings
 
 OPTIONS = (*SETTING_NAMES, "filter", "share_filters", "id_key", "place_keys", "timeout", "on_error")
+_read_options = itemgetter(*OPTIONS)
 _INDEX_OPTIONS = ("language", "k1", "b")
 
 
@@ -21,17 +24,20 @@ class EngineCache:
 
     def get(self, retrievers: Any, attributes: Mapping[str, Any]) -> Engine:
         """The engine for these legs and a retriever's attributes."""
-        options = [attributes[name] for name in OPTIONS]
+        options, built = _read_options(attributes), self._built
         # The engine reads the filter at each call, so that need only be the same object.
-        state = (_identities(retrievers), id(attributes["filter"]), list(map(_frozen, options)))
-        built = self._built
-        if built is None or built[0] != state:
-            rest = dict(zip(OPTIONS, options, strict=True))
-            settings = Settings(**_take(rest, SETTING_NAMES))
-            # The legs are held too, so that no other object can take one of their identities.
-            engine = Engine(named_legs(retrievers), settings, **rest)
-            built = self._built = state, copy.copy(retrievers), engine
-        return built[2]
+        state = (_identities(retrievers), id(attributes["filter"]), options)
+        with suppress(ValueError):  # NumPy will not say whether two arrays are equal
+            if built is not None and built[0] == state:
+                return built[2]
+        rest = dict(zip(OPTIONS, options, strict=True))
+        engine = Engine(named_legs(retrievers), Settings(**_take(rest, SETTING_NAMES)), **rest)
+        frozen = tuple(
+            option.copy() if type(option) in (list, dict) else option for option in options
+        )
+        # The legs are held too, so that no other object can take one of their identities.
+        self._built = (*state[:2], frozen), copy.copy(retrievers), engine
+        return engine
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, EngineCache)
@@ -80,15 +86,9 @@ class Facade:
 
 
 def _identities(retrievers: Any) -> Any:
-    if isinstance(retrievers, Mapping):
-        return [(name, id(retriever)) for name, retriever in retrievers.items()]
-    return list(map(id, retrievers)) if isinstance(retrievers, list | tuple) else None
-
-
-def _frozen(option: Any) -> Any:
-    if type(option) in (list, dict):
-        return copy.copy(option)
-    return option.tolist() if hasattr(option, "tolist") else option
+    if isinstance(retrievers, (list, tuple)):
+        return list(map(id, retrievers))
+    return isinstance(retrievers, Mapping) and [*retrievers, *map(id, retrievers.values())]
 
 
 def _take(arguments: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:

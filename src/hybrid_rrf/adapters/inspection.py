@@ -16,6 +16,7 @@ FILTERED_AFTERWARDS = (
 _MOST_TO_ASK = 10_000
 _COUNTS = ("k", "top_k", "similarity_top_k", "_similarity_top_k", "_top_k")
 _FILTERS = ("filter", "filters", "_filters")
+_ARGUMENTS = ("search_kwargs", "_kwargs")
 _FILTER_ARGUMENTS = ("filter", "filters", "where", "where_document", "pre_filter", "expr")
 _INNER = (
     "retrievers",
@@ -75,7 +76,10 @@ class UnknownLeg(Leg):
 
     def own_filters(self) -> OwnFilters:
         state = vars(self.retriever)
-        found = read_arguments(state.get("search_kwargs")) + read_arguments(state.get("_kwargs"))
+        found: OwnFilters = []
+        for name in _ARGUMENTS:
+            if name in state:
+                found += read_arguments(state[name])
         for name in _FILTERS:
             if state.get(name):
                 found += read_filter(state[name])

@@ -50,7 +50,11 @@ class LangChainLeg(UnknownLeg):
             )
         else:
             documents = retriever.invoke(request.query, **arguments)
-        return Ranking.of([to_chunk(document) for document in documents])
+        items = list(documents)
+        try:
+            return Ranking.lazy([item.id or None for item in items], items)
+        except AttributeError:  # a runnable may give strings or records
+            return Ranking.of([to_chunk(item) for item in items])
 
     def _fetch(self, request: Request, count: int) -> Ranking:
         return self.ask(self.deepened(count), request, **({"k": count} if self._takes_k else {}))

@@ -6,7 +6,6 @@ from typing import Any
 from llama_index.core.schema import QueryBundle
 
 from hybrid_rrf.adapters.inspection import OwnFilters, UnknownLeg, is_stock
-from hybrid_rrf.core.chunks import to_chunk
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request
 
 
@@ -40,10 +39,10 @@ class LlamaIndexLeg(UnknownLeg):
             nodes = request.wait_for(retriever.aretrieve(bundle))
         else:
             nodes = retriever.retrieve(bundle)
-        chunks, scores = [to_chunk(node) for node in nodes], [node.score for node in nodes]
+        ids, scores = [node.node.id_ for node in nodes], [node.score for node in nodes]
         if None in scores:
-            return Ranking.of(chunks)
-        return Ranking.of(chunks, scores, score_kind="similarity")
+            return Ranking.lazy(ids, nodes)
+        return Ranking.lazy(ids, nodes, scores, "similarity")
 
 
 def bundle_of(request: Request) -> QueryBundle:

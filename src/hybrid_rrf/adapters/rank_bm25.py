@@ -35,9 +35,10 @@ class RankBM25Leg(Leg):
         terms = self._retriever.preprocess_func(request.query)
         scores, matched = score(vectorizer, terms)
         rows = best_rows(scores, matched, request, lambda row: documents[row].metadata)
-        return Ranking(
-            [documents[row].id or None for row in rows],
-            lambda positions: [to_chunk(documents[rows[at]]) for at in positions],
+        found = [documents[row] for row in rows]
+        return Ranking.lazy(
+            [document.id or None for document in found],
+            found,
             scores[rows].tolist(),
             "bm25",
             filtered=True,

@@ -35,7 +35,7 @@ def print_result(result: SearchResult, language: str) -> None:
 
 def _describe(hit: Hit, query: str, terms: set[str], analyzer: Analyzer) -> Text:
     words = printable(hit.text).split()
-    shared = [terms.intersection(analyzer.terms_of(word)) for word in words]
+    shared = [terms.intersection(analyzer.terms(word)) for word in words]
     best = max(range(len(words)), key=lambda at: len(shared[at]), default=0)
     start = 0 if len(" ".join(words[: best + 1])) < _EXCERPT else max(best - _LEAD_IN, 0)
     excerpt = Text(" ").join(
@@ -48,7 +48,7 @@ def _describe(hit: Hit, query: str, terms: set[str], analyzer: Analyzer) -> Text
     matched = [
         word.strip(_PUNCTUATION)
         for word in query.split()
-        if held.intersection(analyzer.terms_of(word))
+        if held.intersection(analyzer.terms(word))
     ]
     if matched:
         cell.append(

@@ -1,6 +1,7 @@
 """The keys that say what a result is, and how its score came about."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from hybrid_rrf.core.chunks import to_chunk
@@ -21,6 +22,7 @@ EXPLANATION = (
 )
 
 
+@lru_cache(64)
 def describe_rule(method: str, c: float, auto: bool) -> str:
     """The formula behind a score, as text."""
     if method == "minmax":

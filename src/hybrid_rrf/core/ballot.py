@@ -1,6 +1,6 @@
 """Apply the settings to the legs' lists: which weights, which rule, and the totals."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from hybrid_rrf.core.annotation import describe_rule
@@ -21,28 +21,28 @@ class Ballot:
         self.weights, self.notes = auto_weights(rankings) if settings.auto else (weights, [])
         c = settings.c or (AUTO_C if settings.auto else DEFAULT_C)
         self.rule = describe_rule(settings.method, c, settings.auto)
-        self.votes: dict[str, Votes] = {}
+        self.lists = {name: cast("Sequence[str]", r.ids) for name, r in rankings.items()}
+        self._votes: dict[str, Votes] = {}
         for name, ranking in rankings.items():
-            ids, weight = cast("list[str]", ranking.ids), self.weights[name]
             if settings.method == "minmax":
                 scores = scores_of(name, ranking, 'method="minmax"')
-                self.votes[name] = minmax_votes(ids, weight, scores)
+                self._votes[name] = minmax_votes(scores, self.weights[name])
             else:
-                self.votes[name] = rank_votes(ids, weight, c)
-        self.totals = tally(list(self.votes.values()))
+                self._votes[name] = rank_votes(len(ranking.ids), self.weights[name], c)
+        self.totals = tally([(self.lists[name], votes) for name, votes in self._votes.items()])
 
     def explain(self, ids: list[str]) -> dict[str, dict[str, dict[str, Any]]]:
         """For each id, what each leg that returned it said: the value of `rrf_legs`."""
         legs: dict[str, dict[str, dict[str, Any]]] = {id_: {} for id_ in ids}
-        for name, votes in self.votes.items():
-            ranking, weight = self.rankings[name], self.weights[name]
-            ranks = dict(zip(votes, range(1, len(votes) + 1), strict=True))
-            for id_ in ranks.keys() & legs.keys():
-                legs[id_][name] = {
-                    "rank": ranks[id_],
-                    "weight": weight,
-                    "contribution": votes[id_],
-                    "score": ranking.scores[ranks[id_] - 1] if ranking.scores else None,
-                    "score_kind": ranking.score_kind,
-                }
+        for name, listed in self.lists.items():
+            ranking, weight, votes = self.rankings[name], self.weights[name], self._votes[name]
+            for at, id_ in enumerate(listed):
+                if id_ in legs:
+                    legs[id_][name] = {
+                        "rank": at + 1,
+                        "weight": weight,
+                        "contribution": votes[at],
+                        "score": ranking.scores[at] if ranking.scores else None,
+                        "score_kind": ranking.score_kind,
+                    }
         return legs

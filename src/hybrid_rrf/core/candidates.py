@@ -1,7 +1,7 @@
 """From the legs' raw answers to lists of distinct, eligible ids that can be fused."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from hybrid_rrf.core.legs import Ranking
 
 IdKey = str | Callable[[Chunk], Any] | None
 Rankings = dict[str, Ranking]
+_UUID_LENGTHS = frozenset({32, 36})
 
 
 class Candidates:
@@ -71,14 +72,15 @@ class Candidates:
 
     def _may_pair(self) -> bool:
         rankings = self.rankings.values()
-        if any(None in ranking.ids for ranking in rankings):
+        if not all(all(ranking.ids) for ranking in rankings):
             return True
         if (
             len({id(ranking if ranking.store is None else ranking.store) for ranking in rankings})
             < 2
         ):
             return False
-        return sum(any(map(is_random, _uuid_sized(r.ids))) for r in rankings) > 1
+        sized = [r.ids for r in rankings if not _UUID_LENGTHS.isdisjoint(map(len, r.ids))]  # type: ignore[arg-type]
+        return sum(any(is_random(str(id_)) for id_ in ids) for ids in sized) > 1
 
     def _pair(self, keys: PlaceKeys) -> None:
         """Match by fingerprint the hits that no id matches."""
@@ -157,10 +159,6 @@ def keyed_id(chunk: Chunk, id_key: str | Callable[[Chunk], Any], leg: str) -> st
             f"the keys {list(chunk.metadata)}. Set it on every chunk, or leave id_key out."
         )
     return str(value)
-
-
-def _uuid_sized(ids: Sequence[str | None]) -> Iterator[str]:
-    return (id_ for id_ in ids if id_ and len(id_) in (32, 36))
 
 
 def _listed(names: set[str]) -> str:

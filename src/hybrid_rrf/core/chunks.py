@@ -11,6 +11,7 @@ Metadata = dict[str, Any]
 # LlamaIndex's stores file the id of a node's source document under each of these keys.
 SOURCE_DOCUMENT_KEYS = ("ref_doc_id", "doc_id", "document_id")
 _SOURCE_RELATIONSHIP = "1"
+_CONTAINERS = (list, dict, set)
 _RECORD_KEYS = ("id", "text", "metadata", "vector", "embedding")
 
 
@@ -49,22 +50,23 @@ def is_a(thing: object, module: str, name: str) -> bool:
 
 def copy_metadata(metadata: Metadata) -> Metadata:
     """A copy that shares no list or dict with the original."""
-    return {
-        key: copy.deepcopy(value) if isinstance(value, list | dict | set) else value
-        for key, value in metadata.items()
-    }
+    copied = dict(metadata)
+    for key, value in metadata.items():
+        if isinstance(value, _CONTAINERS):
+            copied[key] = copy.deepcopy(value)
+    return copied
 
 
 def to_chunk(item: Any) -> Chunk:
     """View a LangChain document, LlamaIndex node, hit, record or string as a chunk."""
+    if hasattr(item, "page_content"):
+        return Chunk(item.id or None, item.page_content, item.metadata)
     if isinstance(item, Chunk):
         return item
     if isinstance(item, str):
         return Chunk(None, item)
     if isinstance(item, Mapping):
         return _from_record(item)
-    if hasattr(item, "page_content"):
-        return Chunk(item.id or None, item.page_content, item.metadata)
     if hasattr(item, "node_id"):
         node = getattr(item, "node", item)
         return Chunk(node.node_id, node.get_content(), node.metadata, node, node.embedding)
@@ -104,18 +106,23 @@ def revised(item: Any, chunk: Chunk) -> Any:
         return item.model_copy(update=changes)
     if hasattr(item, "node"):
         return item.model_copy(update={"node": revised(item.node, chunk)})
-    node = item.model_copy(
+    return revised_node(item, chunk.id, chunk.text, metadata)
+
+
+def revised_node(original: Any, id_: str | None, text: str, metadata: Metadata) -> Any:
+    """A copy of a LlamaIndex node that keeps its class and relationships."""
+    node = original.model_copy(
         update={
-            "id_": chunk.id,
+            "id_": id_,
             "metadata": metadata,
-            "relationships": copy.deepcopy(item.relationships),
-            "excluded_llm_metadata_keys": list(item.excluded_llm_metadata_keys),
-            "excluded_embed_metadata_keys": list(item.excluded_embed_metadata_keys),
+            "relationships": copy.deepcopy(original.relationships),
+            "excluded_llm_metadata_keys": list(original.excluded_llm_metadata_keys),
+            "excluded_embed_metadata_keys": list(original.excluded_embed_metadata_keys),
         }
     )
-    if node.get_content() != chunk.text:
-        node.set_content(chunk.text)
+    if node.get_content() != text:
+        node.set_content(text)
         node.embedding = None
         if getattr(node, "start_char_idx", None) is not None:
-            node.end_char_idx = node.start_char_idx + len(chunk.text)
+            node.end_char_idx = node.start_char_idx + len(text)
     return node

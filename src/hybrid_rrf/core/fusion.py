@@ -1,47 +1,49 @@
 """Reciprocal rank fusion: score = sum(weight / (c + rank)), ranks from 1, ties by id."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
 from math import fsum
 from typing import Any
 
 from hybrid_rrf.core.settings import DEFAULT_C, PerLeg, Settings
 
-Votes = dict[str, float]  # what one leg adds to each id that it returned
+Totals = dict[str, float]
+Votes = Sequence[float]  # what a leg gives its first hit, its second hit, and so on
 
 
-def rank_votes(ids: Sequence[str], weight: float, c: float) -> Votes:
-    """The votes of a leg that returned these distinct ids, best first."""
-    return {id_: weight / (c + rank) for rank, id_ in enumerate(ids, 1)}
+@lru_cache(64)
+def rank_votes(count: int, weight: float, c: float) -> Votes:
+    """The votes of a leg that returned `count` distinct ids."""
+    return [weight / (c + rank) for rank in range(1, count + 1)]
 
 
-def minmax_votes(ids: Sequence[str], weight: float, scores: Sequence[float]) -> Votes:
+def minmax_votes(scores: Sequence[float], weight: float) -> Votes:
     """The opt-in alternative: a leg's scores stretched so that its worst is 0 and its best 1."""
     low, high = min(scores, default=0), max(scores, default=0)
-    if low == high:
-        return dict.fromkeys(ids, weight)
-    stretched = ((score - low) / (high - low) for score in scores)
-    return {id_: weight * share for id_, share in zip(ids, stretched, strict=True)}
+    return [weight * ((score - low) / (high - low) if high > low else 1) for score in scores]
 
 
-def tally(legs: Sequence[Votes]) -> Votes:
-    """Add up the votes. `fsum` is exact, so the order of the legs cannot change a total."""
-    totals: Votes = {}
-    shared: set[str] = set()
-    for votes in legs:
-        shared |= totals.keys() & votes.keys()
-        totals |= votes
-    for id_ in shared:
-        totals[id_] = fsum([votes[id_] for votes in legs if id_ in votes])
+def tally(legs: Sequence[tuple[Sequence[str], Votes]]) -> Totals:
+    """Add up each id's votes, in a way that the order of the legs cannot change."""
+    if len(legs) > 2:  # plain addition of three floats depends on their order
+        given = defaultdict(list)
+        for id_, vote in chain.from_iterable(zip(*leg, strict=True) for leg in legs):
+            given[id_].append(vote)
+        return {id_: fsum(votes) for id_, votes in given.items()}
+    totals = dict(zip(*legs[0], strict=True))
+    for ids, votes in legs[1:]:
+        for id_, vote in zip(ids, votes, strict=True):
+            totals[id_] = totals[id_] + vote if id_ in totals else vote
     return totals
 
 
-def best_first(totals: Votes, k: int | None = None) -> list[str]:
+def best_first(totals: Totals, k: int | None = None) -> list[str]:
     """The ids by falling score, and by rising id among equals."""
-    ids = list(totals)
-    if k is not None and k < len(ids):
-        least = sorted(totals.values())[-k]
-        ids = [id_ for id_, total in totals.items() if total >= least]
+    least = sorted(totals.values())[-k] if k is not None and k < len(totals) else 0
+    ids = [id_ for id_, total in totals.items() if total >= least]
     return sorted(sorted(ids), key=totals.__getitem__, reverse=True)[:k]
 
 
@@ -69,11 +71,11 @@ def fuse(
     if settings.auto:
         raise ValueError('weights="auto" needs the legs\' scores. Use it on a retriever.')
     weight = {name: w for name, w in settings.leg_weights(list(rankings)).items() if w}
-    votes = {name: rank_votes([*dict.fromkeys(rankings[name])], weight[name], c) for name in weight}
-    legs: dict[str, dict[str, dict[str, Any]]] = {}
+    lists = {name: list(dict.fromkeys(rankings[name])) for name in weight}
+    votes = {name: (ids, rank_votes(len(ids), weight[name], c)) for name, ids in lists.items()}
+    legs: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
     for name, leg in votes.items():
-        for rank, (id_, vote) in enumerate(leg.items(), 1):
-            entry = {"rank": rank, "weight": weight[name], "contribution": vote}
-            legs.setdefault(id_, {})[name] = entry
+        for rank, (id_, vote) in enumerate(zip(*leg, strict=True), 1):
+            legs[id_][name] = {"rank": rank, "weight": weight[name], "contribution": vote}
     totals = tally(list(votes.values()))
     return [Fused(i, totals[i], rank, legs[i]) for rank, i in enumerate(best_first(totals), 1)]

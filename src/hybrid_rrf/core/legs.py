@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
-from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.filters import Filter
 
 T = TypeVar("T")
@@ -80,6 +80,13 @@ class Ranking:
         return cls(ids, lambda positions: [chunks[i] for i in positions], scores, **more)
 
     @classmethod
+    def lazy(
+        cls, ids: Sequence[str | None], items: Sequence[Any], *more: Any, **named: Any
+    ) -> "Ranking":
+        """A ranking of documents or nodes, few of which will have to be read as chunks."""
+        return cls(ids, lambda positions: [to_chunk(items[i]) for i in positions], *more, **named)
+
+    @classmethod
     def stored(
         cls, store: "Fetcher", ids: Sequence[str], scores: Sequence[float], **more: Any
     ) -> "Ranking":
@@ -146,8 +153,6 @@ class Leg:
     """One retriever under fusion. `search` must be safe to call from many threads."""
 
     name = "leg"
-    # False for a leg that only computes, briefly: handing it to a thread would cost more.
-    may_block = True
     # The framework, if any, in which calling the leg leaves a trace without our help.
     traced_by: str | None = None
 
@@ -165,6 +170,10 @@ class Leg:
     def prepare(self, queries: Sequence[str]) -> Sequence[dict[Any, Any]]:
         """Do the work that a batch can share. Each dict joins one query's `Request.shared`."""
         return [{} for _ in queries]
+
+    def blocks(self, shared: dict[Any, Any]) -> bool:
+        """False if the leg will only compute, briefly: a thread would cost more than it gains."""
+        return True
 
     def refresh(self) -> None:
         """Take in other programs' writes now, if the leg can be behind them."""

@@ -62,7 +62,7 @@ class SearchResult(Sequence[Hit]):
     @property
     def legs(self) -> dict[str, list[str]]:
         """Each leg's ids, best first."""
-        return {name: list(votes) for name, votes in self.ballot.votes.items()}
+        return {name: list(ids) for name, ids in self.ballot.lists.items()}
 
     def all_notes(self) -> list[str]:
         """The notes on the search and on any of its hits, each once."""

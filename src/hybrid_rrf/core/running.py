@@ -22,7 +22,11 @@ def run_legs(
     """Each leg's ranking and time, or else its failure."""
     started = perf_counter()
     jobs = {name: Job(partial(_ask, name, *call, observe, weigh)) for name, call in calls.items()}
-    away = [name for name, (leg, _) in calls.items() if leg.may_block or timeout is not None]
+    away = [
+        name
+        for name, (leg, request) in calls.items()
+        if timeout is not None or leg.blocks(request.shared)
+    ]
     if timeout is None:
         away = away[:-1]  # with no deadline to watch, this thread can do one of them
     for name in away:
@@ -49,7 +53,7 @@ def _ask(
     started = perf_counter()
     ranking = observe(name, leg, request)
     # Whatever could hang or fail is done here, where the timeout and on_error apply.
-    if leg.may_block and (request.timeout is not None or request.on_error == "degrade"):
+    if request.timeout is not None or request.on_error == "degrade":
         ranking = ranking.loaded()
     if weigh:
         trust = ranking.trust()

@@ -30,7 +30,7 @@ class Trial:
         """A leg's list or the fused pool, in the labels' terms."""
         ballot = self.result.ballot
         return self.credited(
-            best_first(ballot.totals) if system == FUSED else ballot.votes.get(system, ())
+            best_first(ballot.totals) if system == FUSED else ballot.lists.get(system, ())
         )
 
     def credited(self, ids: Iterable[str]) -> list[str]:

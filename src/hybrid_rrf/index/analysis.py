@@ -4,7 +4,7 @@ import threading
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from itertools import pairwise
 
 import regex
@@ -24,12 +24,11 @@ _TOKEN = regex.compile(
     rf"([[{_UNSPACED}]&&[\p{{L}}\p{{M}}\p{{N}}]]+)|({_LETTERS}(?:(?:[.\-]|::){_LETTERS})*(?:\+\+|#(?!\w))?)",
     regex.V1,
 )
-_JOINT = regex.compile(r"[.\-]|::")
 _PART = regex.compile(
-    r"_+|(?<=\p{Ll})(?=\p{Lu})|(?<=[\p{Lu}\d])(?=\p{Lu}\p{Ll}{2})|(?<=\p{L}{2})(?=\d+$)"
+    r"(?<=\p{Ll})(?=\p{Lu})|(?<=[\p{Lu}\d])(?=\p{Lu}\p{Ll}{2})|(?<=\p{L}{2})(?=\d+$)"
 )
 _CODE = regex.compile(r"_|::|\+\+|#|\p{Ll}\p{Lu}|\w\w\.\w|\w\.\w\w|\p{L}-?\d|\d\.\d+\.\d")
-_VERSION_NUMBER = regex.compile(r"v\d+(?:\.\d+)+")
+_VERSION_NUMBER = regex.compile(r"\d+(?:\.\d+)+")
 _GRAPHEME = regex.compile(r"\X")
 _IDEOGRAPH = regex.compile(r"\p{Han}")
 _IGNORED = regex.compile(r"[\p{Cf}\u0640--\u200b]|['’]s\b", regex.V1)  # 0640 only stretches Arabic
@@ -39,6 +38,11 @@ _HEADING = regex.compile(r"(?m)^#{1,6} +(\S+)")
 _PLAIN_LETTERS = str.maketrans(
     {"ё": "е", "ø": "o", "ł": "l", "đ": "d", "ı": "i", "œ": "oe", "æ": "ae"}
 )
+_SEPARATORS = bytes(
+    code if code > 127 or chr(code).isalnum() or chr(code) in "_.-:+#'" else ord(" ")
+    for code in range(256)
+)
+_CACHED_FORMS = 100_000
 _MAX_TERM = 128  # longer tokens are encoded data; their start is enough to find them by
 
 
@@ -56,39 +60,40 @@ class Analyzer:
     def __init__(self, language: str = "english") -> None:
         if language not in languages():
             raise ValueError(f"Unknown language {language!r}. Use one of {', '.join(languages())}.")
-        self.language = language
-        self._stop_words = frozenset().union(
-            *(words for name, words in STOP_WORDS.items() if name != "english" or name == language)
-        )
+        self._term = _terms_in(language).__getitem__
 
     def __call__(self, text: str) -> list[str]:
         """A text's terms, stop words aside: what a BM25 library needs as its tokenizer."""
-        return [term for word in text.split() for term in self.terms_of(word) if term[0] != STOP]
+        return [term for term in self.terms(text) if term[0] != STOP]
+
+    def terms(self, text: str) -> list[str]:
+        """A text's terms, in order."""
+        return [term for word in words_of(text) for term in self.terms_of(word)]
 
     def document(self, text: str) -> list[str]:
         """Every term under which a chunk is indexed."""
-        words = text.split()
-        return [term for word in words for term in self.terms_of(word)] + self.traits(text)
+        return self.terms(text) + self.traits(text)
 
     def query(self, text: str) -> Query:
         """A query's terms. Stop words count only if they are all there is, or in capitals."""
-        words = text.split()
-        terms = [term for word in words for term in self.terms_of(word)]
-        acronyms = {STOP + w.lower() for w in words if len(w) > 1 and w.isupper()}
-        kept = [t for t in terms if t[0] != STOP or (t in acronyms and not text.isupper())]
-        names = [self._stem(code) for word in words for code in codes_in(word)]
+        terms = self.terms(text)
+        capitals = () if text.isupper() else filter(str.isupper, words_of(text))
+        acronyms = {STOP + word.lower() for word in capitals if len(word) > 1}
+        kept = [term for term in terms if term[0] != STOP or term in acronyms]
+        names = [self._term(code) for code in codes_in(text)]
         return Query((kept or terms) + [DEFINES + name for name in names], frozenset(names))
 
     def traits(self, text: str) -> list[str]:
         """Terms for a chunk's script, and for the identifiers that open it or a heading in it."""
         openers = text.split(maxsplit=1)[:1] + (_HEADING.findall(text) if "# " in text else [])
-        defined = [DEFINES + self._stem(code) for word in openers for code in codes_in(word)[:1]]
+        defined = [DEFINES + self._term(code) for word in openers for code in codes_in(word)[:1]]
         return [*defined, SCRIPT + script_of(text)]
 
     def terms_of(self, word: str) -> list[str]:
-        """The terms of one run of characters between spaces."""
-        if word.isascii() and word.isalpha() and word[1:].islower():
-            return [self._stem(word)]
+        """The terms of one of `words_of` a text."""
+        bare = word.strip(".-:")
+        if bare.isascii() and bare.isidentifier():  # most words, and they need no tokenizing
+            return [self._term(bare)] if _is_plain(bare) else self._whole_and_parts(bare)
         terms: list[str] = []
         for unspaced, token in _TOKEN.findall(_normal(word)):
             terms += _bigrams(unspaced) if unspaced else self._whole_and_parts(token)
@@ -96,19 +101,23 @@ class Analyzer:
 
     def _whole_and_parts(self, token: str) -> list[str]:
         forms = [token]
-        if _VERSION_NUMBER.fullmatch(token.lower()):
+        if token[0] in "vV" and _VERSION_NUMBER.fullmatch(token, 1):
             forms.append(token[1:])
-        pieces = _JOINT.split(token)
+        pieces = token.replace("::", ".").replace("-", ".").split(".")
         if len(pieces) > 1:
             forms += pieces
         for piece in pieces:
-            parts = _PART.split(piece)
+            parts: list[str] = []
+            for part in piece.split("_"):
+                parts += [part] if _is_plain(part) else _PART.split(part)
             if len(parts) > 1:
                 forms += parts
-        return [self._stem(form) for form in forms if form.strip("_")]
+        return [self._term(form) for form in forms if form.strip("_")]
 
-    def _stem(self, form: str) -> str:
-        return _stem(form[:_MAX_TERM], self.language, self._stop_words)
+
+def words_of(text: str) -> list[str]:
+    """Cut at spaces, and at the punctuation that is never inside a term. Bytes do it fastest."""
+    return text.encode(errors="replace").translate(_SEPARATORS).decode().split()
 
 
 def languages() -> list[str]:
@@ -118,9 +127,8 @@ def languages() -> list[str]:
 
 def codes_in(text: str) -> list[str]:
     """The identifiers in a text, as they are written: ERR_STALE, readFile, fs.open, K-7, C++."""
-    if not _CODE.search(text := _normal(text)):
-        return []
-    return [token for _, token in _TOKEN.findall(text) if _CODE.search(token)]
+    unusual = " ".join([_normal(word) for word in words_of(text) if not _is_plain(word)])
+    return [token for _, token in _TOKEN.findall(unusual) if _CODE.search(token)] if unusual else []
 
 
 def script_of(text: str) -> str:
@@ -153,28 +161,45 @@ def _bigrams(run: str) -> list[str]:
     return [*pairs, *_IDEOGRAPH.findall(run)] if pairs else letters
 
 
-class _Stemmers(threading.local):
-    """Snowball's stemmers keep state, so each thread has its own."""
-
-    def __init__(self) -> None:
-        self.get = lru_cache(None)(lambda language: Stemmer.Stemmer(language, 0))
-
-
-_stemmers = _Stemmers()
+def _is_plain(word: str) -> bool:
+    """Whether a word is one part: all digits, or letters with no capital after a small one."""
+    return word.isdigit() or (
+        word.isalpha() and (word.islower() or word.isupper() or word.istitle())
+    )
 
 
-@lru_cache(1 << 16)
-def _stem(form: str, language: str, stop_words: frozenset[str]) -> str:
-    word = form.casefold()
-    if not word.isascii():
-        bare = _ACCENT.sub("", unicodedata.normalize("NFD", word))
-        word = unicodedata.normalize("NFC", bare).translate(_PLAIN_LETTERS)
-    if language == "none":
-        return word
-    if word in stop_words:
-        return STOP + word
-    if not word.isascii() and (script := _SCRIPT.match(word)):
-        language = script.lastgroup or language
-    elif not word.isalpha() and word.isascii():
-        return word
-    return _stemmers.get(language).stemWord(word) or word
+class _Terms(dict[str, str]):
+    """Each form's term: folded, without accents, and stemmed or marked as a stop word."""
+
+    def __init__(self, language: str) -> None:
+        self._language = language
+        self._stop_words = frozenset().union(
+            *(words for name, words in STOP_WORDS.items() if name != "english" or name == language)
+        )
+        self._stemmers = threading.local()  # Snowball's stemmers keep state
+
+    def __missing__(self, form: str) -> str:
+        if len(form) > _MAX_TERM:
+            return self[form[:_MAX_TERM]]
+        if len(self) >= _CACHED_FORMS:
+            self.clear()
+        word = form.casefold()
+        if not word.isascii():
+            bare = _ACCENT.sub("", unicodedata.normalize("NFD", word))
+            word = unicodedata.normalize("NFC", bare).translate(_PLAIN_LETTERS)[:_MAX_TERM]
+        self[form] = term = word if self._language == "none" else self._reduced(word)
+        return term
+
+    def _reduced(self, word: str) -> str:
+        if word in self._stop_words:
+            return STOP + word
+        if word.isascii() and not word.isalpha():
+            return word
+        script = not word.isascii() and _SCRIPT.match(word)
+        language, stemmers = script.lastgroup if script else self._language, vars(self._stemmers)
+        if language not in stemmers:
+            stemmers[language] = Stemmer.Stemmer(language, 0)
+        return stemmers[language].stemWord(word) or word
+
+
+_terms_in = cache(_Terms)

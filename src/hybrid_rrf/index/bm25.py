@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid_rrf.index.analysis import MARKS, Analyzer
+from hybrid_rrf.index.analysis import MARKS, Analyzer, words_of
 from hybrid_rrf.index.postings import Array, Postings, Segment, Vocabulary
 
 _PAGE = 20_000
@@ -56,7 +56,7 @@ class _PackedWords(dict[str, bytes]):
         self._analyzer, self._vocabulary = analyzer, vocabulary
 
     def pack(self, text: str) -> bytes:
-        words = b"".join(map(self.__getitem__, text.split()))
+        words = b"".join(map(self.__getitem__, words_of(text)))
         return words + self._numbered(self._analyzer.traits(text))
 
     def __missing__(self, word: str) -> bytes:

@@ -22,6 +22,9 @@ class IndexLeg(Leg):
     def __init__(self, store: Store) -> None:
         self.store = store
 
+    def blocks(self, shared: dict[Any, Any]) -> bool:
+        return not isinstance(self.store, MemoryStore)
+
     def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
         if names is None:
             return self.store.find()
@@ -39,10 +42,6 @@ class LexicalLeg(IndexLeg):
     """BM25 over the analysed text."""
 
     name = "lexical"
-
-    def __init__(self, store: Store) -> None:
-        super().__init__(store)
-        self.may_block = not isinstance(store, MemoryStore)
 
     def search(self, request: Request) -> Ranking:
         view = self._view(request)
@@ -77,6 +76,9 @@ class SemanticLeg(IndexLeg):
         ranking = view.semantic(vector, request)
         ranking.trust = partial(self._literacy.trust, script_of(request.query), view)
         return ranking
+
+    def blocks(self, shared: dict[Any, Any]) -> bool:
+        return self not in shared or super().blocks(shared)  # embedding may be a remote call
 
     def prepare(self, queries: Sequence[str]) -> Sequence[dict[Any, Any]]:
         vectors = self.embedder.queries(queries)

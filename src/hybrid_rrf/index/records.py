@@ -19,6 +19,7 @@ MAX_METADATA_NESTING = 64
 VECTOR_TYPE = np.dtype("<f4")
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
+_decode = json.JSONDecoder().raw_decode  # `loads` takes twice as long, to look for spaces
 
 
 class Row(NamedTuple):
@@ -40,7 +41,7 @@ class Row(NamedTuple):
 
 def decode(id_: str | None, text: str, metadata: str, node: str | None) -> Chunk:
     """The chunk for a row."""
-    return Chunk(id_, text, json.loads(metadata), node and json.loads(node))
+    return Chunk(id_, text, _decode(metadata)[0], node and _decode(node)[0])
 
 
 def checked(documents: Iterable[Any]) -> list[Chunk]:

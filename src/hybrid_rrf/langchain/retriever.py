@@ -22,6 +22,8 @@ from hybrid_rrf.langchain import serialization
 from hybrid_rrf.langchain.documents import to_documents
 from hybrid_rrf.langchain.tracing import child_runs
 
+_BATCH_CONCURRENCY = 16
+
 
 class HybridRRFRetriever(Facade, BaseRetriever):
     """Runs retrievers of either framework under one filter, and fuses their ranks by stable id.
@@ -90,13 +92,16 @@ class HybridRRFRetriever(Facade, BaseRetriever):
         return await super().ainvoke(input, config, **_with_config(kwargs, config))
 
     def batch(self, inputs: list[str], config: Any = None, **kwargs: Any) -> list[list[Document]]:
-        return super().batch(inputs, config, prepared=self._prepare(inputs), **kwargs)
+        prepared = self._prepare(inputs)
+        return super().batch(inputs, self._paced(config, prepared), prepared=prepared, **kwargs)
 
     async def abatch(
         self, inputs: list[str], config: Any = None, **kwargs: Any
     ) -> list[list[Document]]:
         prepared = await off_loop(partial(self._prepare, inputs))
-        return await super().abatch(inputs, config, prepared=prepared, **kwargs)
+        return await super().abatch(
+            inputs, self._paced(config, prepared), prepared=prepared, **kwargs
+        )
 
     @property
     def config_specs(self) -> list[ConfigurableFieldSpec]:
@@ -158,6 +163,14 @@ class HybridRRFRetriever(Facade, BaseRetriever):
     def _prepare(self, queries: Sequence[str]) -> dict[str, dict[Any, Any]]:
         distinct = list(dict.fromkeys(query for query in queries if isinstance(query, str)))
         return dict(zip(distinct, self.engine.prepare(distinct), strict=True))
+
+    def _paced(self, config: Any, prepared: dict[str, dict[Any, Any]]) -> Any:
+        """Queries that only compute run one by one: many threads would only fight for the GIL."""
+        if isinstance(config, Sequence):
+            return config
+        legs = self.engine.active.values()
+        waits = any(leg.blocks(shared) for leg in legs for shared in prepared.values())
+        return {"max_concurrency": _BATCH_CONCURRENCY if waits else 1, **(config or {})}
 
 
 def _with_config(arguments: dict[str, Any], config: RunnableConfig | None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from llama_index.core.schema import BaseNode, NodeWithScore, TextNode
 
 from hybrid_rrf.core.annotation import ANNOTATION_KEYS
-from hybrid_rrf.core.chunks import revised
+from hybrid_rrf.core.chunks import revised_node
 from hybrid_rrf.core.results import Hit
 
 _HIDDEN_FROM_MODEL = [key for key in ANNOTATION_KEYS if key != "rrf_notice"]
@@ -33,7 +33,7 @@ def to_node(hit: Hit) -> NodeWithScore:
             node = kind(**fields)
             node.set_content(hit.text)
     else:
-        node = revised(hit.node, hit)
+        node = revised_node(hit.node, hit.id, hit.text, hit.metadata)
     for excluded, keys in (
         (node.excluded_llm_metadata_keys, _HIDDEN_FROM_MODEL),
         (node.excluded_embed_metadata_keys, ANNOTATION_KEYS),

@@ -172,6 +172,8 @@ class LocalStore(MemoryStore):
     def _connection(self, role: str) -> sqlite3.Connection:
         if role not in self._connections:
             self._connections[role] = database.connect(self.folder)
+            if role == "writer":  # up to 64 MB, so that a large write does not thrash the id index
+                self._connections[role].execute("PRAGMA cache_size = -65536")
         return self._connections[role]
 
     def _pause(self) -> None:

@@ -1,0 +1,49 @@
+"""Clocks, memory, and a process of its own for each system."""
+
+import os
+import resource
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from time import perf_counter
+
+import numpy as np
+
+warnings.simplefilter("ignore")
+os.environ.setdefault("LANCEDB_LOG", "error")
+
+
+def seconds(work):
+    started = perf_counter()
+    work()
+    return perf_counter() - started
+
+
+def latency(search, queries, budget=15):
+    """The median and 95th percentile in ms. Five queries warm up, and none is asked twice."""
+    times = []
+    for query in queries[:5]:
+        search(query)
+    deadline = perf_counter() + budget
+    for query in queries[5:]:
+        started = perf_counter()
+        search(query)
+        times.append(perf_counter() - started)
+        if started > deadline:
+            break
+    return tuple(np.percentile(times, [50, 95]) * 1000)
+
+
+def shown(times):
+    return "-" if times is None else "{:.3g} ({:.3g})".format(*times)
+
+
+def peak_megabytes():
+    """The most memory that this process has held, as Linux counts it."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def apart(function, *arguments):
+    """Call a function in a new process, so that no system inherits another's memory or threads."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()

@@ -1,0 +1,137 @@
+"""Our wrapper on users' own legs, and ingestion, against the usual ways: wrapper.py BEIR_FOLDER"""
+
+import sys
+import tempfile
+import uuid
+
+import data
+import numpy as np
+import systems
+from langchain_core.documents import Document
+from langchain_core.retrievers import BaseRetriever
+from llama_index.core.retrievers import BaseRetriever as LlamaRetriever
+from llama_index.core.schema import NodeWithScore, TextNode
+from timing import latency, seconds, shown
+
+from hybrid_rrf import HybridIndex, HybridRRFRetriever, llama_index
+
+
+def row(what, theirs, ours):
+    return [what, shown(theirs), shown(ours), f"{theirs[0] / ours[0]:.1f}"]
+
+
+def on_chroma(corpus):
+    legs, queries = systems.langchain_legs(corpus), corpus.queries
+    store = legs[1].vectorstore
+    ensemble = latency(systems.ensemble_of(legs), queries)
+    wrapper = systems.invoking(HybridRRFRetriever(retrievers=legs))
+    yield row(
+        "wrapper on rank-bm25 and Chroma / `EnsembleRetriever`", ensemble, latency(wrapper, queries)
+    )
+
+    print(f"Attaching to the collection: {seconds(lambda: HybridIndex.from_chroma(store)):.1f} s")
+    attached = HybridRRFRetriever.from_chroma(store)
+    yield row(
+        "`from_chroma` / `EnsembleRetriever`",
+        ensemble,
+        latency(systems.invoking(attached), queries),
+    )
+    for share, where in (("10%", ("tenth", "==", "t7")), ("0.1%", ("thousandth", "==", "m7"))):
+        options = {"n_results": systems.DEPTH, "where": systems.as_dict(where)}
+        own = latency(
+            lambda q, o=options: store._collection.query([corpus.vector_of[q]], **o), queries, 5
+        )
+        yield row(
+            f"`from_chroma` / Chroma's own query, {share} pass",
+            own,
+            latency(systems.invoking(attached, where), queries),
+        )
+
+
+class Instant(BaseRetriever):
+    documents: list
+
+    def _get_relevant_documents(self, query, *, run_manager):
+        return self.documents
+
+
+class LlamaInstant(LlamaRetriever):
+    def __init__(self, nodes):
+        super().__init__()
+        self.nodes = nodes
+
+    def _retrieve(self, query_bundle):
+        return self.nodes
+
+
+def on_instant_legs(corpus):
+    """Two lists of 100 that share half of their chunks."""
+    records = list(corpus.records())
+    lists, queries = (records[:100], records[149:49:-1]), corpus.queries * 3
+    legs = [
+        Instant(documents=[Document(r["text"], id=r["id"], metadata=r["metadata"]) for r in rows])
+        for rows in lists
+    ]
+    ours = systems.invoking(HybridRRFRetriever(retrievers=legs))
+    yield row(
+        "two instant legs / `EnsembleRetriever`",
+        latency(systems.ensemble_of(legs), queries),
+        latency(ours, queries),
+    )
+    legs = [
+        LlamaInstant(
+            [
+                NodeWithScore(
+                    node=TextNode(id_=r["id"], text=r["text"], metadata=r["metadata"]), score=1 / n
+                )
+                for n, r in enumerate(rows, 1)
+            ]
+        )
+        for rows in lists
+    ]
+    ours = latency(llama_index.HybridRRFRetriever(legs).retrieve, queries)
+    yield row(
+        "two instant legs / `QueryFusionRetriever`",
+        latency(systems.query_fusion(legs), queries),
+        ours,
+    )
+
+
+def chroma_default_way():
+    """Chroma's recipe (float32, padded to 256 tokens, 32 at a time) on the same model's weights."""
+    from fastembed import TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+
+    source = ModelSource(hf="Xenova/all-MiniLM-L6-v2")
+    TextEmbedding.add_custom_model("float32", PoolingType.MEAN, True, source, 384)
+    model = TextEmbedding("float32", cache_dir=str(data.CACHE.with_name("models"))).model
+    model.tokenizer.enable_truncation(max_length=256)
+    model.tokenizer.enable_padding(pad_id=0, pad_token="[PAD]", length=256)
+
+    def embed(texts):
+        for start in range(0, len(texts), 32):
+            output = model.onnx_embed(texts[start : start + 32])
+            assert output.model_output.shape[1] == 256
+            yield from np.einsum("btd,bt->bd", output.model_output, output.attention_mask)
+
+    return embed
+
+
+def ingestion(corpus, count=1000):
+    ids, texts, embed = corpus.ids[:count], corpus.texts[:count], chroma_default_way()
+    collection = systems.chroma_client().create_collection(uuid.uuid4().hex)
+    theirs = seconds(lambda: collection.add(ids, list(embed(texts)), documents=texts))
+    with tempfile.TemporaryDirectory() as folder:
+        index = HybridIndex(folder)
+        index.search("load the model")
+        ours = seconds(lambda: index.upsert(texts, progress=False))
+    print(
+        f"Ingesting, chunks a second: Chroma's way {count / theirs:.0f}, ours {count / ours:.0f} ({theirs / ours:.1f} times)"
+    )
+
+
+if __name__ == "__main__":
+    corpus = data.load(sys.argv[1])
+    ingestion(corpus)
+    rows = [*on_instant_legs(corpus), *on_chroma(corpus)]
+    data.print_table(["ours / theirs", "theirs, ms", "ours, ms", "times faster"], rows)
