@@ -25,7 +25,7 @@ def load(folder, size, times):
 def measure(name, *source):
     corpus = load(*source)
     with tempfile.TemporaryDirectory() as folder:
-        before, started = peak_megabytes(), perf_counter()
+        before, started = peak_megabytes(reset=True), perf_counter()
         searcher = systems.BUILDERS[name](corpus, folder)
         searcher(None)(corpus.queries[0])
         built = perf_counter() - started

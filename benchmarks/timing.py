@@ -1,10 +1,11 @@
 """Clocks, memory, and a process of its own for each system."""
 
 import os
-import resource
+import re
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 from time import perf_counter
 
 import numpy as np
@@ -38,9 +39,11 @@ def shown(times):
     return "-" if times is None else "{:.3g} ({:.3g})".format(*times)
 
 
-def peak_megabytes():
-    """The most memory that this process has held, as Linux counts it."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def peak_megabytes(reset=False):
+    """The most memory that this process has held since the last reset. Linux only."""
+    if reset:
+        Path("/proc/self/clear_refs").write_text("5")
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def apart(function, *arguments):

@@ -125,9 +125,8 @@ def ingestion(corpus, count=1000):
         index = HybridIndex(folder)
         index.search("load the model")
         ours = seconds(lambda: index.upsert(texts, progress=False))
-    print(
-        f"Ingesting, chunks a second: Chroma's way {count / theirs:.0f}, ours {count / ours:.0f} ({theirs / ours:.1f} times)"
-    )
+    rates = f"Chroma's way {count / theirs:.0f}, ours {count / ours:.0f}"
+    print(f"Ingesting, chunks a second: {rates} ({theirs / ours:.1f} times)")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 from hybrid_rrf.index.analysis import MARKS, Analyzer, words_of
 from hybrid_rrf.index.postings import Array, Postings, Segment, Vocabulary
 
-_PAGE = 20_000
+_PAGE = 10_000
 _CACHED_WORDS, _LONGEST_CACHED_WORD = 500_000, 64
 
 

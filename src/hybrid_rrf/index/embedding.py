@@ -9,7 +9,7 @@ import numpy as np
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.index.local_model import DEFAULT_DIMENSION, DEFAULT_MODEL, LocalModel
 from hybrid_rrf.index.postings import Array
-from hybrid_rrf.index.records import as_vector, check_dimension, pages
+from hybrid_rrf.index.records import Staging, as_vector, check_dimension, pages
 
 # The name under which an index remembers a model that it can load again by itself.
 LOCAL_PREFIX = "fastembed:"
@@ -49,13 +49,15 @@ class Embedder:
         """Give a vector to each chunk that has none. Equal texts are embedded once."""
         texts = list(dict.fromkeys(chunk.text for chunk in chunks if chunk.vector is None))
         vectors: dict[str, Array] = {}
+        staging = Staging()
         batches: Any = list(pages(texts, _PAGE))
         if progress and len(batches) > 1:
             from tqdm import tqdm
 
             batches = tqdm(batches, "Embedding", unit=" chunks", unit_scale=_PAGE, delay=1)
         for batch in batches:
-            vectors.update(zip(batch, self._run(self.embed_documents, batch), strict=True))
+            embedded = map(staging.copy_of, self._run(self.embed_documents, batch))
+            vectors.update(zip(batch, embedded, strict=True))
         expected = self.dimension or next(map(len, vectors.values()), None)
         for chunk in chunks:
             if chunk.vector is None:

@@ -13,6 +13,7 @@ from hybrid_rrf.core.threads import ForkSafeLock
 from hybrid_rrf.index.postings import Array, Vocabulary
 
 _UNSORTED_VALUES = 1000
+_PAGE = 10_000
 
 
 class Mask:
@@ -46,9 +47,10 @@ class Columns:
         with self._lock:
             columns = {key: self._columns.setdefault(key, _Column()) for key in keys_of(where)}
             behind = {key: column for key, column in columns.items() if len(column.codes) < size}
-            if behind:
-                start = min(len(column.codes) for column in behind.values())
-                rows = list(self._read(start, size))
+            for start in range(
+                min((len(c.codes) for c in behind.values()), default=size), size, _PAGE
+            ):
+                rows = list(self._read(start, min(start + _PAGE, size)))
                 for key, column in behind.items():
                     column.extend(row.get(key) for row in rows[len(column.codes) - start :])
             return self._evaluate(where, size)

@@ -38,9 +38,24 @@ class Segment(NamedTuple):
             counts.astype(np.min_scalar_type(counts.max(initial=0)), copy=False)[order],
         )
 
-    def triples(self) -> tuple[Array, Array, Array]:
-        """The inverse of `sorted`."""
-        return np.repeat(self.terms.astype(np.int32), np.diff(self.starts)), self.rows, self.counts
+    @classmethod
+    def merged(cls, parts: Sequence["Segment"]) -> "Segment":
+        """One segment for segments of rising rows. Each posting is copied straight to its place."""
+        terms = np.unique(np.concatenate([part.terms for part in parts]))
+        places = [terms.searchsorted(part.terms) for part in parts]
+        starts = np.zeros(len(terms) + 1, np.int64)
+        for part, at in zip(parts, places, strict=True):
+            starts[at + 1] += np.diff(part.starts)
+        free = np.cumsum(starts, out=starts).copy()
+        rows = np.empty(starts[-1], np.int32)
+        counts = np.empty(starts[-1], np.result_type(*(part.counts for part in parts)))
+        for part, at in zip(parts, places, strict=True):
+            sizes = np.diff(part.starts)
+            targets = np.repeat(free[at] - part.starts[:-1], sizes)
+            targets += np.arange(len(targets), dtype=np.int32)
+            rows[targets], counts[targets] = part.rows, part.counts
+            free[at] += sizes
+        return cls(terms, starts, rows, counts)
 
 
 class Vocabulary(dict[Any, int]):
@@ -74,10 +89,7 @@ class Postings(NamedTuple):
             while segments and len(segments[-1].rows) <= min(8 * size, _LARGEST_MERGE - size):
                 merged.insert(0, segments.pop())
                 size += len(merged[0].rows)
-            if len(merged) > 1:
-                columns = zip(*(part.triples() for part in merged), strict=True)
-                merged = [Segment.sorted(*map(np.concatenate, columns))]
-            segments += merged
+            segments.append(Segment.merged(merged) if len(merged) > 1 else segment)
         return Postings(self.vocabulary, tuple(segments))
 
     def lookup(self, term: Any) -> tuple[Array, Array] | None:

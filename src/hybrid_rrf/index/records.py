@@ -18,6 +18,8 @@ MAX_TEXT_LENGTH = 10_000_000
 MAX_METADATA_NESTING = 64
 VECTOR_TYPE = np.dtype("<f4")
 
+_FIRST_BLOCK_ROWS, _BLOCK_BYTES = 64, 40_000_000
+
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _decode = json.JSONDecoder().raw_decode  # `loads` takes twice as long, to look for spaces
 
@@ -39,6 +41,31 @@ class Row(NamedTuple):
         return cls(0, chunk.id, chunk.text, _encode(chunk.metadata), node, chunk.vector)
 
 
+class Staging:
+    """Holds a batch's vectors in large blocks, which go back to the system when they are freed.
+
+    A small array for each vector would stay in the process's heap for good.
+    """
+
+    def __init__(self) -> None:
+        self._block: Array = np.empty((0, 0), VECTOR_TYPE)
+        self._used = 0
+
+    def copy_of(self, vector: Array) -> Array:
+        """A copy of a vector, in a block."""
+        if self._used == len(self._block) or len(vector) != self._block.shape[1]:
+            rows = (
+                _BLOCK_BYTES // vector.nbytes + 1
+                if self._used >= _FIRST_BLOCK_ROWS
+                else _FIRST_BLOCK_ROWS
+            )
+            self._block, self._used = np.empty((rows, len(vector)), VECTOR_TYPE), 0
+        row: Array = self._block[self._used]
+        row[:] = vector
+        self._used += 1
+        return row
+
+
 def decode(id_: str | None, text: str, metadata: str, node: str | None) -> Chunk:
     """The chunk for a row."""
     return Chunk(id_, text, _decode(metadata)[0], node and _decode(node)[0])
@@ -49,7 +76,8 @@ def checked(documents: Iterable[Any]) -> list[Chunk]:
     if isinstance(documents, str | Mapping) or hasattr(documents, "metadata"):
         raise TypeError("Give a list or other iterable of chunks, such as [document].")
     chunks: dict[str | None, Chunk] = {}
-    for chunk in with_ids(_storable(to_chunk(d), at) for at, d in enumerate(documents)):
+    staging = Staging()
+    for chunk in with_ids(_storable(to_chunk(d), at, staging) for at, d in enumerate(documents)):
         first = chunks.setdefault(chunk.id, chunk)
         if first is not chunk and (
             first != chunk or not np.array_equal(first.vector, chunk.vector)
@@ -64,7 +92,7 @@ def checked(documents: Iterable[Any]) -> list[Chunk]:
 def as_vector(values: Any, owner: str) -> Array:
     """A finite float32 vector, or an error that names whose it is."""
     try:
-        vector = np.array(values, VECTOR_TYPE)
+        vector = np.asarray(values, VECTOR_TYPE)
     except (TypeError, ValueError):
         vector = np.zeros(0, VECTOR_TYPE)
     if vector.ndim != 1 or not len(vector):
@@ -90,7 +118,7 @@ def pages(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield page
 
 
-def _storable(chunk: Chunk, position: int) -> Chunk:
+def _storable(chunk: Chunk, position: int, staging: Staging) -> Chunk:
     name = f"chunk {chunk.id!r}" if chunk.id else f"chunk number {position + 1}"
     try:
         if not isinstance(chunk.text, str):
@@ -104,7 +132,7 @@ def _storable(chunk: Chunk, position: int) -> Chunk:
         metadata = _plain(chunk.metadata, "metadata", 0)
     except ValueError as error:
         raise ValueError(f"Cannot store {name}: {error}. Nothing was written.") from None
-    vector = None if chunk.vector is None else as_vector(chunk.vector, name)
+    vector = None if chunk.vector is None else staging.copy_of(as_vector(chunk.vector, name))
     return Chunk(chunk.id, chunk.text, metadata, node_fields(chunk.node), vector)
 
 

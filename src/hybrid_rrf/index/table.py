@@ -1,6 +1,7 @@
 """Every row that a corpus has held. Snapshots share one table, and each reads its first rows."""
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterator, MutableSequence, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -13,12 +14,12 @@ class Table:
     """Rows in columns. Metadata stays JSON text, which is compact and cannot be changed."""
 
     def __init__(self) -> None:
-        self.numbers: list[int] = []
+        self.numbers = array("q")
         self.ids: list[str | None] = []
         self.texts: list[str] = []
         self._metadata: list[str] = []
         self._nodes: list[str | None] = []
-        self._lists: tuple[list[Any], ...] = (
+        self._lists: tuple[MutableSequence[Any], ...] = (
             self.numbers,
             self.ids,
             self.texts,

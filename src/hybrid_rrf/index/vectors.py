@@ -11,7 +11,7 @@ from hybrid_rrf.index.postings import Array
 
 EXACT_UP_TO = 10_000
 _UNCODED_ROWS = 1024  # new rows are searched exactly until there are this many
-_TRAINING_ROWS, _TRAINING_ROUNDS, _CODING_PAGE = 2048, 8, 16_384
+_TRAINING_ROWS, _TRAINING_ROUNDS, _CODING_PAGE = 2048, 8, 4096
 _MAX_CODES = 256  # faiss adds 8-bit distances in 16 bits
 _SHORTLIST, _LATE_SHARE = 3, 0.04
 
