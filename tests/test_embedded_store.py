@@ -90,7 +90,8 @@ def constant(texts): return [[1.0, len(text)] for text in texts]
 index, name = HybridIndex(sys.argv[1], constant), sys.argv[2]
 for batch in range(int(sys.argv[3]), int(sys.argv[4])):
     place = {"source": name, "batch": batch}
-    rows = [{"id": f"{name}/{batch % 2}/{n}", "text": f"pump {batch}", "metadata": place} for n in range(150)]
+    row = {"text": f"pump {batch}", "metadata": place}
+    rows = [row | {"id": f"{name}/{batch % 2}/{n}"} for n in range(150)]
     index.upsert([*rows, {"id": f"{name}/log/{batch}", "text": "pump log"}], replace_sources=True)
     print(batch, flush=True)
 """

@@ -228,7 +228,8 @@ CLEAN = "query,relevant,type\npump seal,a;b,mixed\nfan,c,\n"
         ),
         (
             "q.jsonl",
-            '{"query":"pump seal","relevant":["a","b"],"type":"mixed"}\n\n{"query":"fan","relevant":"c"}',
+            '{"query":"pump seal","relevant":["a","b"],"type":"mixed"}\n\n'
+            '{"query":"fan","relevant":"c"}',
             "utf-8",
         ),
     ],

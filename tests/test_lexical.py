@@ -8,12 +8,13 @@ from hybrid_rrf import HybridIndex
 from hybrid_rrf.index.analysis import Analyzer, script_of
 
 CORPUS = [
-    "Replace the Gasket.", "seal K-7", "seal K-9", "written in C++", "written in C", "written in C#",
-    "release v2.3.1", "release v2.3.7", "release v1.3.2", "更换水泵密封圈", "ポンプのシールを交換する",
-    "เปลี่ยนซีลปั๊มน้ำ", "펌프를 교체하세요", "Замените уплотнения насосов", "ёлка", "اسْتَبْدِلْ المِضَخَّةَ",
-    "पंप की सील बदलें", "Café Müller", "STRASSE", "ＦＵＬＬ width", "fs.readFile(path)", "read the file",
-    "ERR_CACHE_STALE", "the cache is stale, err", "parseHTTPResponse", "to be or not to be",
-    "the WHO report", "a report", "hy\u00adphen", "the pump's motor", "std::vector", "安装iPhone驱动",
+    "Replace the Gasket.", "seal K-7", "seal K-9", "written in C++", "written in C",
+    "written in C#", "release v2.3.1", "release v2.3.7", "release v1.3.2", "更换水泵密封圈",
+    "ポンプのシールを交換する", "เปลี่ยนซีลปั๊มน้ำ", "펌프를 교체하세요", "Замените уплотнения насосов",
+    "ёлка", "اسْتَبْدِلْ المِضَخَّةَ", "पंप की सील बदलें", "Café Müller", "STRASSE", "ＦＵＬＬ width",
+    "fs.readFile(path)", "read the file", "ERR_CACHE_STALE", "the cache is stale, err",
+    "parseHTTPResponse", "to be or not to be", "the WHO report", "a report", "hy\u00adphen",
+    "the pump's motor", "std::vector", "安装iPhone驱动",
 ]  # fmt: skip
 
 
@@ -36,8 +37,9 @@ def mixed():
         ("Straße", "STRASSE"), ("full", "ＦＵＬＬ width"), ("readfile", "fs.readFile(path)"),
         ("fs", "fs.readFile(path)"), ("err_cache_stale", "ERR_CACHE_STALE"),
         ("http response", "parseHTTPResponse"), ("to be or not", "to be or not to be"),
-        ("WHO report", "the WHO report"), ("hyphen", "hy\u00adphen"), ("pump’s", "the pump's motor"),
-        ("vector", "std::vector"), ("iphone", "安装iPhone驱动"),
+        ("WHO report", "the WHO report"), ("hyphen", "hy\u00adphen"),
+        ("pump’s", "the pump's motor"), ("vector", "std::vector"),
+        ("iphone", "安装iPhone驱动"),
     ],
 )  # fmt: skip
 def test_the_exact_chunk_comes_first(mixed, query, first):

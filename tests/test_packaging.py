@@ -22,11 +22,13 @@ def run(program, **environment):
         ),
         ("from hybrid_rrf import HybridIndex, evaluate, fuse", ("langchain", "llama_index")),
         (
-            "from hybrid_rrf import HybridRRFRetriever as R; R.from_documents(['a b'], None).invoke('b')",
+            "from hybrid_rrf import HybridRRFRetriever as R;"
+            "R.from_documents(['a b'], None).invoke('b')",
             ("llama_index", "chromadb", "langchain_community"),
         ),
         (
-            "from hybrid_rrf.llama_index import HybridRRFRetriever as R; R.from_nodes(['a b'], None).retrieve('b')",
+            "from hybrid_rrf.llama_index import HybridRRFRetriever as R;"
+            "R.from_nodes(['a b'], None).retrieve('b')",
             ("langchain", "chromadb"),
         ),
     ],
