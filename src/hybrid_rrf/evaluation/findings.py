@@ -67,9 +67,12 @@ def _worth(report: "Report") -> Iterator[str]:
         "earns" if gain.better else "does not earn" if gain.worse else "has not shown that it earns"
     )
     cost = max(report.latency[leg]["median_ms"] for leg in others)
+    helped = [kind for kind in report.types if report.against(kind, lexical[0]).better]
+    exception = f" It does gain on {', '.join(helped)} queries." if helped else ""
     yield (
-        f"The semantic leg ({', '.join(others)}) {verdict} its cost of {cost:.1f} ms a query: "
-        f"against {lexical[0]!r} alone, fusion's nDCG@{report.k} is {gain}."
+        f"Semantic search ({', '.join(map(repr, others))}) {verdict} its cost of {cost:.1f} ms a "
+        f"query: against {lexical[0]!r} alone, fusion's nDCG@{report.k} is {gain}."
+        f"{'' if gain.better else exception}"
     )
 
 
