@@ -10,13 +10,19 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from langchain_chroma import Chroma
-from langchain_classic.retrievers import EnsembleRetriever
+from langchain_classic.retrievers import EnsembleRetriever, MultiVectorRetriever
 from langchain_community.retrievers import BM25Retriever
 from langchain_core.documents import Document
-from langchain_core.runnables import ConfigurableField
+from langchain_core.runnables import ConfigurableField, RunnableLambda
+from langchain_core.stores import InMemoryStore
 from langchain_core.vectorstores import InMemoryVectorStore
 from llama_index.core import StorageContext, VectorStoreIndex
-from llama_index.core.retrievers import VectorIndexRetriever
+from llama_index.core.llms import MockLLM
+from llama_index.core.retrievers import (
+    QueryFusionRetriever,
+    RecursiveRetriever,
+    VectorIndexRetriever,
+)
 from llama_index.core.schema import NodeRelationship, QueryBundle, RelatedNodeInfo, TextNode
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters
 from llama_index.retrievers.bm25 import BM25Retriever as LlamaBM25Retriever
@@ -40,7 +46,7 @@ from support import (
     word_vectors,
 )  # fmt: skip
 
-from hybrid_rrf import FilterError, HybridRRFRetriever, llama_index
+from hybrid_rrf import FilterError, HybridRRFRetriever, LegError, llama_index
 from hybrid_rrf.adapters.rank_bm25 import score
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.langchain import RankBM25Retriever
@@ -204,14 +210,28 @@ def test_empty_corpora():
     assert hybrid(*legs).invoke("pump", filter={"team": "red"}) == []
 
 
+def red_chroma():
+    return chroma(P, search_kwargs={"filter": {"team": "red"}})
+
+
 FILTERED_LEGS = {
-    "chroma": lambda: chroma(P, search_kwargs={"filter": {"team": "red"}}),
+    "chroma": red_chroma,
     "bound": lambda: chroma(P).bind(filter={"team": "red"}),
     "llama_simple": lambda: llama_simple(P, filters=RED),
     "llama_chroma": lambda: llama_chroma(P, filters=RED),
     "llama_where": lambda: llama_chroma(P, vector_store_kwargs={"where": {"team": "red"}}),
     "nested": lambda: hybrid(in_memory(P), filter={"team": "red"}),
-    "inside_another": lambda: EnsembleRetriever(retrievers=[FILTERED_LEGS["chroma"]()]),
+    "inside_another": lambda: EnsembleRetriever(retrievers=[red_chroma()]),
+    "retried": lambda: red_chroma().with_retry(),
+    "with_fallbacks": lambda: red_chroma().with_fallbacks([red_chroma()]),
+    "in_a_chain": lambda: str.lower | red_chroma() | list,
+    "bound_nested": lambda: hybrid(chroma(P)).bind(filter={"team": "red"}),
+    "bound_configurable": lambda: (
+        chroma(P)
+        .configurable_fields(search_kwargs=ConfigurableField("s"))
+        .bind(filter={"team": "red"})
+    ),
+    "recursive": lambda: RecursiveRetriever("v", {"v": llama_simple(P, filters=RED)}),
 }
 
 
@@ -250,6 +270,8 @@ def test_different_filters_are_an_error():
     [
         lambda: in_memory(P, search_kwargs={"filter": lambda d: d.id == "a"}),
         lambda: chroma(P, search_kwargs={"where_document": {"$contains": "seal"}}),
+        lambda: chroma(P, search_kwargs={"ids": ["a"]}),
+        lambda: hybrid(chroma(P, search_kwargs={"where_document": {"$contains": "seal"}})),
         lambda: llama_bm25(P, filters=RED),
         lambda: VectorIndexRetriever(llama_simple(P)._index, node_ids=["a"]),
     ],
@@ -258,6 +280,30 @@ def test_a_filter_that_cannot_be_shared_is_an_error(leg):
     with pytest.raises(FilterError, match="cannot be applied to the other legs"):
         hybrid(leg(), fixed(*P))
     assert ids(hybrid(leg(), fixed(), share_filters=False).invoke("pump")) == ["a"]
+
+
+def test_different_filters_inside_a_leg_are_not_anded():
+    both = EnsembleRetriever(retrievers=[red_chroma(), chroma(P).bind(filter={"team": "blue"})])
+    assert len(hybrid(both).invoke("pump")) == 3
+    with pytest.raises(FilterError, match="inside it carry different filters"):
+        hybrid(both, fixed(*P))
+
+
+def test_a_filter_on_summaries_is_not_put_on_their_documents():
+    parents = InMemoryStore()
+    parents.mset([(document.id, document) for document in P])
+    summaries = [Document("pump", metadata={"doc_id": "a", "kind": "summary"})]
+    leg = MultiVectorRetriever(
+        vectorstore=chroma(summaries).vectorstore,
+        docstore=parents,
+        search_kwargs={"filter": {"kind": "summary"}},
+    )
+    assert ids(hybrid(leg).invoke("pump")) == ["a"]
+
+
+def test_a_chroma_legs_own_filter_may_use_our_operators():
+    leg = chroma(P, search_kwargs={"filter": {"team": {"$gt": "blue"}}})
+    assert ids(hybrid(leg).invoke("pump")) == ["a"]
 
 
 def test_the_same_filters_on_both_llama_index_legs():
@@ -325,6 +371,43 @@ def test_an_unknown_retriever_is_asked_for_more():
     assert ids(hybrid(Limited(documents=documents, most=100)).invoke("q", filter={"n": 99})) == [
         "99"
     ]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda documents: chroma(documents).with_retry(),
+        lambda documents: BM25Retriever.from_documents(documents) | list,
+        lambda documents: EnsembleRetriever(retrievers=[in_memory(documents)]),
+        lambda documents: QueryFusionRetriever(
+            [llama_bm25(documents)], MockLLM(), num_queries=1, use_async=False
+        ),
+    ],
+)
+def test_depth_reaches_a_retriever_inside_another(wrap):
+    leg = wrap([Document(f"pump part{n}", id=str(n)) for n in range(30)])
+    assert [len(hybrid(leg, depth=depth).search("pump").pool) for depth in (20, 100)] == [20, 30]
+
+
+def test_a_wrapped_bm25_is_not_padded():
+    assert hybrid(BM25Retriever.from_documents(P).with_retry()).invoke("zebra") == []
+
+
+def test_a_retriever_that_holds_itself():
+    leg = fixed(*P)
+    vars(leg)["parent"] = EnsembleRetriever(retrievers=[leg])
+    assert ids(hybrid(leg).invoke("pump")) == ["a", "b", "c"]
+
+
+def test_a_runnable_that_returns_no_list_is_an_error():
+    with pytest.raises(LegError, match="a str, not a list"):
+        hybrid(RunnableLambda(str.upper)).invoke("pump")
+
+
+def test_hits_without_ids_pair_through_a_nested_retriever():
+    bare = [Document(d.page_content, metadata=d.metadata) for d in P]
+    top = hybrid(hybrid(BM25Retriever.from_documents(bare)), chroma(bare)).invoke("pump seal")
+    assert [len(d.metadata["rrf_legs"]) for d in top] == [2, 2, 1]
 
 
 def test_a_subclass_that_hides_chunks_is_not_bypassed():

@@ -92,6 +92,62 @@ def test_tables(docs, search):
     assert found(search(docs, "gasket belt", "--filter", '{"year": {"$gt": 2022}}')) == ["r2"]
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        "Question,Answer,Category\nA gasket?,Yes,Parts\nAnother gasket?,No,Content\n",
+        "Parts, March\n\nname,notes,year\ngasket,red,2020\ngasket,blue,2021\n",
+        "name,notes,extra\ngasket,one\ngasket,two\n",
+        "sentence\na gasket; or two\nno gasket\nthird\n",
+        "question;answer\nA gasket, a seal, or both?;Yes, both\nWhich gasket, then?;Red, or blue\n",
+    ],
+)
+def test_no_row_of_data_is_taken_for_the_header(docs, search, table):
+    (docs / "a.csv").write_text(table)
+    assert found(search(docs, "gasket")) == ["a.csv#1", "a.csv#2"]
+
+
+def test_cells(docs, run, search):
+    (docs / "a.csv").write_text("text,Price,version,team\ngasket,9.90,1.10,red\n,1,2,gasket\n")
+    [hit] = search(docs, "gasket")
+    assert (hit["metadata"]["Price"], hit["metadata"]["version"]) == (9.9, "1.10")
+    warning = run("search", docs, "gasket", "--model", "none", "--filter", '{"price": 1}').err
+    assert "No chunk has the filter's key 'price'. They have ['Price'" in warning
+
+
+def test_ids_do_not_depend_on_earlier_runs(docs, search):
+    (docs / "b.jsonl").write_text('{"id": "1", "text": "gasket b"}')
+    assert found(search(docs, "gasket")) == ["1"]
+    (docs / "a.jsonl").write_text('{"id": "1", "text": "gasket"}')
+    assert found(search(docs, "gasket")) == ["1", "b.jsonl#1"]
+    (docs / "a.jsonl").unlink()
+    assert found(search(docs, "gasket")) == ["1"]
+
+
+def test_a_folder_that_turns_up_empty_does_not_empty_the_index(docs, run, tmp_path):
+    (docs / "a.md").write_text(PAGE)
+    run("index", docs, tmp_path / "index", "--model", "none")
+    (docs / "a.md").unlink()
+    run("index", docs, tmp_path / "index", status=2)
+    assert len(HybridIndex(tmp_path / "index")) == 1
+
+
+def test_a_mistyped_model_is_not_remembered(docs, run, tmp_path):
+    (docs / "a.md").write_text(PAGE)
+    error = run("index", docs, tmp_path / "index", "--model", "all-minilm", status=2).err
+    assert "all-MiniLM-L6-v2" in error
+    run("index", docs, tmp_path / "index", "--model", "none")
+
+
+def test_queries_are_not_indexed_and_unknown_labels_do_not_pass(docs, run):
+    (docs / "a.md").write_text(PAGE)
+    (docs / "q.csv").write_text("query,relevant\ngasket,q.csv\n")
+    arguments = "evaluate", docs, docs / "q.csv", "--model", "none", "--fail-on-regression"
+    out, err = run(*arguments, status=2)
+    assert "such as 'q.csv', are neither" in out
+    assert "No leg found any label" in err
+
+
 def test_an_unreadable_file_is_named_and_stops_nothing(docs, run):
     (docs / "good.md").write_text(PAGE)
     (docs / "legacy.txt").write_bytes("gasket café".encode("cp1252"))

@@ -288,3 +288,12 @@ def test_a_reader_that_slept_through_many_edits_catches_up(tmp_path):
     assert len(reader) == 11_000
     writer.delete(map(str, range(3, 11_000)))
     assert ids(reader.search("pump")) == ids(writer.search("pump")) == ["0", "1", "2"]
+
+
+def test_an_index_that_was_replaced_takes_no_write(tmp_path):
+    old = HybridIndex(tmp_path / "index", None)
+    old.upsert(P)
+    shutil.rmtree(tmp_path / "index")
+    HybridIndex(tmp_path / "index", None)
+    with pytest.raises(StoreError, match="has been replaced"):
+        old.upsert(["lost"])

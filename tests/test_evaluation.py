@@ -258,3 +258,14 @@ def test_bad_rows_are_reported_by_file_and_line(tmp_path, name, text, message):
     with pytest.raises(ValueError, match=message) as raised:
         load_queries(tmp_path / name)
     assert name in str(raised.value)
+
+
+def test_a_relevant_column_beside_an_id_column_is_the_grade(tmp_path):
+    (tmp_path / "q.csv").write_text("query,doc_id,relevant\npump,a,1\npump,b,0\n")
+    assert [query.relevant for query in load_queries(tmp_path / "q.csv")] == [{"a": 1}]
+
+
+def test_capitals_numbers_and_flags_are_identifiers():
+    texts = ["ENOENT", "404", "--save-exact", "ENOENT when I save", "a well-known fault"]
+    queries = load_queries({"query": text, "relevant": ["a"]} for text in texts)
+    assert [query.type for query in queries] == [*["identifier"] * 3, "mixed", "conceptual"]

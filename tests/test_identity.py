@@ -3,6 +3,7 @@ import uuid
 
 import pytest
 from langchain_core.documents import Document
+from langchain_core.runnables import RunnableLambda
 from llama_index.core import Document as SourceDocument
 from llama_index.core.node_parser import SentenceSplitter
 from llama_index.core.schema import NodeWithScore, TextNode
@@ -103,6 +104,28 @@ def test_assign_ids():
     assert ids(assign_ids([TextNode(text="Keep dry.", metadata={"file_path": "m"})])) == [first]
 
 
+def test_chunks_with_no_source_are_told_apart_by_their_metadata():
+    [first], [second] = (assign_ids([chunk(tenant=name)]) for name in "ab")
+    assert first.id != second.id
+    [first], [second] = (assign_ids([chunk(source="m", tag=name)]) for name in "ab")
+    assert first.id == second.id
+
+
+def split(text="Keep dry.", **metadata):
+    source = SourceDocument(text=text, metadata=metadata)
+    return SentenceSplitter().get_nodes_from_documents([source])
+
+
+def test_a_random_source_document_id_is_no_part_of_identity():
+    assert ids(assign_ids(split())) == ids(assign_ids(split()))
+
+
+def test_a_document_made_from_a_node_pairs_with_it():
+    [node] = split(source="m")
+    [hit] = fused(RunnableLambda(lambda _: [node]), fixed(chunk(source="m")))
+    assert (hit.id, len(hit.metadata["rrf_legs"])) == (node.node_id, 2)
+
+
 def test_assign_ids_keeps_nodes_linked():
     text = " ".join(f"Sentence number {n} is about pumps." for n in range(30))
     splitter = SentenceSplitter(chunk_size=60, chunk_overlap=0)
@@ -137,10 +160,15 @@ def test_neighbours_stay_apart_in_fusion_and_join_afterwards():
         piece("b", 16, 31, source="n"),
         piece("b", 16, 31, start_index=None),
         piece("b", 16, 31, start_index=5),
+        piece("b", 16, 31, heading="another section"),
     ],
 )
 def test_what_is_not_a_neighbour(second):
     assert len(merge_adjacent([piece("a", 0, 15), second])) == 2
+
+
+def test_a_gap_that_could_be_a_word_is_not_bridged():
+    assert len(merge_adjacent([piece("a", 0, 4), piece("b", 8, 15)])) == 2
 
 
 def test_chunks_without_a_source_never_join():

@@ -181,3 +181,11 @@ def test_a_batch_never_embeds_queries_as_documents_if_that_differs():
 
     retriever = HybridRRFRetriever.from_documents(P, Instructed())
     assert retriever.batch(["seal", "belt"]) == [retriever.invoke("seal"), retriever.invoke("belt")]
+
+
+def test_a_deep_copy_searches_the_same_index():
+    index = HybridIndex(embedding=None)
+    legs = [index.legs["lexical"], RankBM25Retriever.from_documents(P)]
+    copied = HybridRRFRetriever(legs).model_copy(deep=True)
+    index.upsert([{"id": "new", "text": "belt"}])
+    assert ids(copied.invoke("belt")) == ["c", "new"]

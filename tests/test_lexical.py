@@ -46,6 +46,21 @@ def test_the_exact_chunk_comes_first(mixed, query, first):
     assert mixed.search(query)[0].id == first
 
 
+@pytest.mark.parametrize(
+    ("language", "text", "queries"),
+    [
+        ("spanish", "configuración", ["configuraciones", "configuracion"]),
+        ("portuguese", "configuração", ["configurações", "configuracao"]),
+        ("french", "installée", ["installer", "installee"]),
+        ("english", "замо\u0301к", ["замок"]),
+    ],
+)
+def test_accents_hide_neither_a_word_nor_its_ending(language, text, queries):
+    index = HybridIndex(embedding=None, language=language)
+    index.upsert([text])
+    assert all(index.search(query) for query in queries)
+
+
 def test_stop_words_alone_do_not_make_a_hit(mixed):
     assert mixed.search("what is the zebra") == []
 

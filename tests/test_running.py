@@ -7,6 +7,7 @@ import threading
 
 import pytest
 from langchain_core.documents import Document
+from langchain_core.runnables import RunnableLambda
 from llama_index.core.retrievers import BaseRetriever
 from llama_index.core.schema import NodeWithScore, TextNode
 from support import Fixed, fixed, fused, ids, notes
@@ -137,3 +138,20 @@ except TimeoutError: print("gave up")
 def test_bad_queries(query, message):
     with pytest.raises((TypeError, ValueError), match=message):
         HybridRRFRetriever(retrievers=[fixed("a")]).search(query)
+
+
+async def test_cancelling_a_call_cancels_its_async_legs():
+    started, cancelled = asyncio.Event(), asyncio.Event()
+
+    async def leg(query):
+        started.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    call = asyncio.create_task(HybridRRFRetriever([RunnableLambda(leg)]).ainvoke("pump"))
+    await started.wait()
+    call.cancel()
+    await asyncio.wait_for(cancelled.wait(), 30)
+    assert call.cancelled()

@@ -56,6 +56,19 @@ def test_an_exact_code_outranks_the_nearest_vector():
     assert (result.legs["semantic"][0], result[0].id) == ("K-9", "K-7")
 
 
+@pytest.mark.parametrize("code", ["1.6.3", "ENOENT", "404", "--save-exact"])
+def test_a_near_miss_that_both_legs_like_does_not_pass_the_very_code(code):
+    near = "mentions 1.3.6, enoent, 404 and exact save, among many other matters"
+
+    def prefers_the_near_miss(texts):
+        return word_vectors([near if text == code else text for text in texts])
+
+    index = HybridIndex(embedding=prefers_the_near_miss)
+    index.upsert([f"{code} is explained here", near, *topical_texts("Latin")])
+    result = index.search(code)
+    assert (result[0].text, result.notes) == (f"{code} is explained here", [])
+
+
 def test_one_stray_word_does_not_outvote_the_meaning():
     query = "everything looks ancient whenever people open it"
 

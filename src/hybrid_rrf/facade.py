@@ -42,6 +42,9 @@ class EngineCache:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, EngineCache)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EngineCache, ()  # a deep copy of a retriever builds its own engine
+
 
 class Facade:
     """The framework-free methods of a HybridRRFRetriever."""

@@ -1,39 +1,30 @@
 """Read and copy a user's retriever without changing it."""
 
 import copy
-from collections.abc import Callable
+import inspect
 from typing import Any
 
-from hybrid_rrf.adapters.registry import adapt
 from hybrid_rrf.core.errors import FilterError
 from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Filter
-from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, widen
+from hybrid_rrf.core.filters import Filter, all_of
+from hybrid_rrf.core.legs import OpaqueFilter
 
-FILTERED_AFTERWARDS = (
-    "this leg could only be filtered afterwards, so it may have missed eligible chunks."
-)
-_MOST_TO_ASK = 10_000
-_COUNTS = ("k", "top_k", "similarity_top_k", "_similarity_top_k", "_top_k")
-_FILTERS = ("filter", "filters", "_filters")
-_ARGUMENTS = ("search_kwargs", "_kwargs")
-_FILTER_ARGUMENTS = ("filter", "filters", "where", "where_document", "pre_filter", "expr")
-_INNER = (
-    "retrievers",
-    "_retrievers",
-    "base_retriever",
-    "retriever",
-    "_retriever",
-    "_vector_retriever",
-)
+_FILTER_ARGUMENTS = ("filter", "filters", "where", "pre_filter", "expr")
+_OPAQUE_ARGUMENTS = ("where_document", "ids")
 
 OwnFilters = list[Filter | OpaqueFilter]
 
 
 def is_stock(thing: Any, module: str, *methods: str) -> bool:
     """Whether these methods are still the library's own. We only bypass code that we know."""
-    found = (getattr(thing, name, None) for name in methods)
+    found = (_method(thing, name) for name in methods)
     return all(getattr(method, "__module__", "").startswith(module) for method in found)
+
+
+def takes(thing: Any, method: str, argument: str) -> bool:
+    """Whether a method declares an argument."""
+    function = _method(thing, method)
+    return callable(function) and argument in inspect.signature(function).parameters
 
 
 def altered(retriever: Any, **changes: Any) -> Any:
@@ -55,68 +46,22 @@ def read_filter(source: Any) -> OwnFilters:
 def read_arguments(arguments: Any) -> OwnFilters:
     """The filters among the keyword arguments that a retriever hands to its store."""
     found: OwnFilters = []
-    for name in _FILTER_ARGUMENTS if isinstance(arguments, dict) else ():
-        if arguments.get(name) is not None:
-            readable = name != "where_document"
-            found += read_filter(arguments[name]) if readable else [OpaqueFilter(name)]
+    for name, value in arguments.items() if isinstance(arguments, dict) else ():
+        if name in _FILTER_ARGUMENTS:
+            found += read_filter(value)
+        elif name in _OPAQUE_ARGUMENTS and value is not None:
+            found.append(OpaqueFilter(name))
     return found
 
 
-class UnknownLeg(Leg):
-    """A retriever that we know only by the attributes that its kind usually has."""
-
-    def __init__(self, retriever: Any) -> None:
-        self.retriever = retriever
-        self._inner: list[Leg] = []
-        for name in _INNER:
-            inner = getattr(retriever, name, None)
-            for part in inner if isinstance(inner, list) else [inner]:
-                if hasattr(part, "invoke") or hasattr(part, "retrieve"):
-                    self._inner += _adapted_if_possible(part)
-
-    def own_filters(self) -> OwnFilters:
-        state = vars(self.retriever)
-        found: OwnFilters = []
-        for name in _ARGUMENTS:
-            if name in state:
-                found += read_arguments(state[name])
-        for name in _FILTERS:
-            if state.get(name):
-                found += read_filter(state[name])
-        return found + [own for leg in self._inner for own in leg.own_filters()]
-
-    def deepened(self, count: int) -> Any:
-        """A copy that returns `count` hits, or the retriever itself if it has no such setting."""
-        state = vars(self.retriever)
-        changes: dict[str, Any] = {name: count for name in _COUNTS if type(state.get(name)) is int}
-        if isinstance(arguments := state.get("search_kwargs"), dict):
-            changes["search_kwargs"] = arguments = arguments | {"k": count}
-            if state.get("search_type") == "mmr":  # it returns at most fetch_k, whatever k is
-                arguments["fetch_k"] = max(arguments.get("fetch_k", 0), 2 * count)
-        return altered(self.retriever, **changes) if changes else self.retriever
-
-    def filter_afterwards(
-        self, fetch: Callable[[int], Ranking], request: Request, deepens: bool
-    ) -> Ranking:
-        """Ask for more until enough hits are eligible, and say that some may be missing."""
-        answers: list[Ranking] = []
-
-        def attempt(count: int) -> Ranking:
-            try:
-                answers.append(fetch(count))
-            except Exception:
-                if not answers:  # otherwise it is the service's own limit on the number of hits
-                    raise
-            return answers[-1]
-
-        ranking = widen(attempt, request, _MOST_TO_ASK if deepens else 0)
-        if request.filter is not None:
-            ranking.notes = [FILTERED_AFTERWARDS]
-        return ranking
+def is_within(own: Any, where: Filter | None) -> bool:
+    """Whether a filter already says all that a leg's own does."""
+    return all(
+        not isinstance(part, OpaqueFilter) and all_of(where, part) == where
+        for part in read_filter(own)
+    )
 
 
-def _adapted_if_possible(part: Any) -> list[Leg]:
-    try:
-        return [adapt(part)]
-    except TypeError:
-        return []
+def _method(thing: Any, name: str) -> Any:
+    """Not `getattr`, which LangChain's wrappers pass on to what they wrap."""
+    return getattr(thing, "__dict__", {}).get(name) or getattr(type(thing), name, None)

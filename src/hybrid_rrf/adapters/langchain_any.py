@@ -1,15 +1,18 @@
 """Any LangChain retriever or runnable: ask for more where we can, and filter what comes back."""
 
-import inspect
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from langchain_core.callbacks import CallbackManagerForRetrieverRun
-from langchain_core.retrievers import BaseRetriever
 
-from hybrid_rrf.adapters.inspection import UnknownLeg, is_stock
+from hybrid_rrf.adapters.inspection import is_stock, takes
+from hybrid_rrf.adapters.unknown import UnknownLeg
 from hybrid_rrf.core.chunks import to_chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Request
+
+_BASE = "langchain_core.retrievers"
+_SEARCH, _ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
 
 
 class LangChainLeg(UnknownLeg):
@@ -19,19 +22,11 @@ class LangChainLeg(UnknownLeg):
 
     def __init__(self, retriever: Any) -> None:
         super().__init__(retriever)
-        self._takes_k = _takes(retriever, "_get_relevant_documents", "k")
-        self._is_plain = is_stock(retriever, "langchain_core.retrievers", "invoke") and _takes(
-            retriever, "_get_relevant_documents", "run_manager"
-        )
-        if isinstance(retriever, BaseRetriever):
-            self.has_async = not is_stock(
-                retriever, "langchain_core.retrievers", "_aget_relevant_documents"
-            )
-            self.has_async &= not self._takes_k or _takes(
-                retriever, "_aget_relevant_documents", "k"
-            )
-        else:
-            self.has_async = True
+        self._takes_k = takes(retriever, _SEARCH, "k")
+        self._is_plain = is_stock(retriever, _BASE, "invoke")
+        self._is_plain &= takes(retriever, _SEARCH, "run_manager")
+        self.has_async = not is_stock(retriever, _BASE, _ASYNC_SEARCH)
+        self.has_async &= not self._takes_k or takes(retriever, _ASYNC_SEARCH, "k")
 
     def search(self, request: Request) -> Ranking:
         deepens = request.filter is not None and (
@@ -50,6 +45,8 @@ class LangChainLeg(UnknownLeg):
             )
         else:
             documents = retriever.invoke(request.query, **arguments)
+        if isinstance(documents, str | Mapping):
+            raise TypeError(f"it returned a {type(documents).__name__}, not a list of documents")
         items = list(documents)
         try:
             return Ranking.lazy([item.id or None for item in items], items)
@@ -63,8 +60,3 @@ class LangChainLeg(UnknownLeg):
 def adapt(retriever: Any) -> Leg:
     """Every runnable can be a leg."""
     return LangChainLeg(retriever)
-
-
-def _takes(retriever: Any, method: str, argument: str) -> bool:
-    function = getattr(retriever, method, None)
-    return function is not None and argument in inspect.signature(function).parameters

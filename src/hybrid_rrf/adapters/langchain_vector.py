@@ -5,7 +5,7 @@ from typing import Any
 
 from langchain_core.vectorstores import InMemoryVectorStore, VectorStoreRetriever
 
-from hybrid_rrf.adapters.inspection import altered, is_stock
+from hybrid_rrf.adapters.inspection import altered, is_stock, is_within
 from hybrid_rrf.adapters.langchain_any import LangChainLeg
 from hybrid_rrf.chroma.reader import ChromaReader, scan
 from hybrid_rrf.chroma.where import both, to_where
@@ -44,7 +44,8 @@ class ChromaLeg(_VectorLeg):
     """Pushes down as much of the filter as Chroma can evaluate."""
 
     def search(self, request: Request) -> Ranking:
-        where = both(self.retriever.search_kwargs.get("filter"), to_where(request.filter))
+        own = self.retriever.search_kwargs.get("filter")
+        where = both(None if is_within(own, request.filter) else own, to_where(request.filter))
         if self._is_direct():
             return ChromaReader(self.store._collection).nearest(
                 self._vector(request), where, request

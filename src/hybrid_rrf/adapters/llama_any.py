@@ -5,7 +5,8 @@ from typing import Any
 
 from llama_index.core.schema import QueryBundle
 
-from hybrid_rrf.adapters.inspection import OwnFilters, UnknownLeg, is_stock
+from hybrid_rrf.adapters.inspection import OwnFilters, is_stock
+from hybrid_rrf.adapters.unknown import UnknownLeg
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request
 
 

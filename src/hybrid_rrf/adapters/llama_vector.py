@@ -7,12 +7,12 @@ from typing import Any
 from llama_index.core.indices.vector_store.retrievers import VectorIndexRetriever
 from llama_index.core.vector_stores import SimpleVectorStore
 
-from hybrid_rrf.adapters.inspection import OwnFilters, altered, is_stock, read_filter
+from hybrid_rrf.adapters.inspection import OwnFilters, altered, is_stock, is_within
 from hybrid_rrf.adapters.llama_any import LlamaIndexLeg, bundle_of
 from hybrid_rrf.chroma.reader import ChromaReader, scan
 from hybrid_rrf.chroma.where import both, to_where
 from hybrid_rrf.core.chunks import Chunk, is_a, to_chunk
-from hybrid_rrf.core.filters import all_of, keys_of
+from hybrid_rrf.core.filters import keys_of
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, widen
 from hybrid_rrf.core.stored_nodes import OVERWRITTEN_KEYS
 
@@ -48,7 +48,7 @@ class SimpleStoreLeg(VectorLeg):
                 fields = [to_chunk(node).fields for node in retriever._docstore.get_nodes(ids)]
             eligible = [id_ for id_, row in zip(ids, fields, strict=True) if where.matches(row)]
             retriever = altered(retriever, _node_ids=eligible)
-            if _is_within(retriever._filters, request):
+            if is_within(retriever._filters, request.filter):
                 retriever._filters = None  # the store's own evaluator means something else by it
         return self.ask(retriever, bundle_of(request), request)
 
@@ -80,7 +80,7 @@ class ChromaLeg(VectorLeg):
     def search(self, request: Request) -> Ranking:
         retriever, bundle = self.retriever, bundle_of(request)
         where = both(retriever._kwargs.get("where"), to_where(request.filter, OVERWRITTEN_KEYS))
-        if not _is_within(retriever._filters, request):
+        if not is_within(retriever._filters, request.filter):
             from llama_index.vector_stores.chroma.base import _to_chroma_filter
 
             where = both(where, _to_chroma_filter(retriever._filters))
@@ -109,11 +109,3 @@ def adapt(retriever: Any) -> Leg | None:
     if is_a(retriever._vector_store, _CHROMA, "ChromaVectorStore"):
         return ChromaLeg(retriever)
     return VectorLeg(retriever)
-
-
-def _is_within(own: Any, request: Request) -> bool:
-    """Whether the request's filter already says all that the leg's own does."""
-    return all(
-        not isinstance(part, OpaqueFilter) and all_of(request.filter, part) == request.filter
-        for part in read_filter(own)
-    )

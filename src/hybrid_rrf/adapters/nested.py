@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hybrid_rrf.adapters.inspection import is_stock
+from hybrid_rrf.adapters.inspection import OwnFilters, is_stock, read_filter
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.engine import Call
-from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 
 
@@ -20,11 +19,19 @@ class NestedLeg(Leg):
         call = Call(bundle=request.bundle, loop=request.loop, shared=request.shared)
         result = self._retriever.engine.search(request.query, request.depth, request.filter, call)
         scores = [hit.score for hit in result]
-        return Ranking.of(result, scores, score_kind="fused", notes=result.notes, filtered=True)
+        # A fingerprint is no id: the outer retriever may yet find the chunk's real one.
+        hits = [
+            Chunk(None if hit.id in result.unnamed else hit.id, hit.text, hit.metadata, hit.node)
+            for hit in result
+        ]
+        return Ranking.of(hits, scores, score_kind="fused", notes=result.notes, filtered=True)
 
-    def own_filters(self) -> Sequence[Filter]:
-        where = self._retriever.engine.standing_filter()
-        return [] if where is None else [where]
+    def own_filters(self) -> OwnFilters:
+        engine = self._retriever.engine
+        shared = [
+            f for leg in engine.legs.values() if engine.share_filters for f in leg.own_filters()
+        ]
+        return read_filter(engine.filter) + shared
 
     def scan(self, names: Sequence[str] | None) -> Iterable[Chunk] | None:
         scans = [leg.scan(None) for leg in self._retriever.engine.active.values()]

@@ -42,8 +42,14 @@ class RankBM25Leg(Leg):
             scores[rows].tolist(),
             "bm25",
             filtered=True,
-            trust=partial(lexical_trust, terms, vectorizer.doc_freqs[rows[0]] if rows else (), ()),
+            trust=partial(lexical_trust, terms, vectorizer.doc_freqs[rows[0]] if rows else ()),
         )
+
+    def deepened(self, count: int) -> Any:
+        """For a retriever that holds this one. Ours does not pad its list with non-matches."""
+        from hybrid_rrf.langchain.rank_bm25 import RankBM25Retriever
+
+        return RankBM25Retriever.model_construct(**vars(self._retriever) | {"k": count})
 
     def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
         return map(to_chunk, self._retriever.docs)

@@ -10,22 +10,13 @@ from hybrid_rrf.core.chunks import is_a
 from hybrid_rrf.core.legs import Leg
 
 ENTRY_POINT_GROUP = "hybrid_rrf.adapters"
+RUNNABLE = ("langchain_core.runnables.base", "Runnable")
+LLAMA_RETRIEVER = ("llama_index.core.base.base_retriever", "BaseRetriever")
 
 # An adapter's module is imported only for a retriever of its own framework.
 _BUILT_IN = {
-    ("langchain_core.runnables.base", "Runnable"): (
-        "nested",
-        "langchain_wrapped",
-        "rank_bm25",
-        "langchain_vector",
-        "langchain_any",
-    ),
-    ("llama_index.core.base.base_retriever", "BaseRetriever"): (
-        "nested",
-        "llama_bm25",
-        "llama_vector",
-        "llama_any",
-    ),
+    RUNNABLE: ("nested", "langchain_wrapped", "rank_bm25", "langchain_vector", "langchain_any"),
+    LLAMA_RETRIEVER: ("nested", "llama_bm25", "llama_vector", "llama_any"),
 }
 
 

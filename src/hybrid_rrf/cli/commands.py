@@ -13,8 +13,8 @@ import hybrid_rrf
 from hybrid_rrf.core.engine import Engine, check_query
 from hybrid_rrf.core.errors import FilterError, require
 from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.core.filters import Filter, keys_of
 from hybrid_rrf.core.settings import Settings
-from hybrid_rrf.files.documents import SUFFIXES
 from hybrid_rrf.files.folder import FILE_KEY, digest, is_beir, sync
 from hybrid_rrf.index.embedding import Embedder
 from hybrid_rrf.index.hybrid_index import HybridIndex, with_auto_default
@@ -28,6 +28,7 @@ def search(arguments: Namespace) -> None:
     check_query(arguments.query)
     options = _options(arguments)
     corpus = _open(arguments)
+    _warn_of_unknown_keys(corpus, options["filter"])
     result = Engine(corpus.legs, **options).search(arguments.query)
     for hit in result:
         hit.metadata.pop(FILE_KEY, None)
@@ -48,7 +49,7 @@ def index(arguments: Namespace) -> None:
     target = HybridIndex(
         arguments.index, _model(arguments), language=arguments.language, reembed=arguments.reembed
     )
-    files = _sync(target, arguments.path, arguments.replace)
+    files = sync(target, arguments.path, _warn, arguments.replace)
     print(printable(f"{arguments.index}: {len(target):,} chunks from {files:,} files"))
 
 
@@ -60,6 +61,8 @@ def evaluate(arguments: Namespace) -> int:
     if arguments.trec:
         report.save_trec(arguments.trec)
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
+    if arguments.fail_on_regression and not report.scores["all"]["fused"]["candidate_recall"]:
+        raise ValueError("No leg found any label, so no regression could show. Check the labels.")
     return int(arguments.fail_on_regression and bool(report.regressions))
 
 
@@ -102,6 +105,7 @@ def _report(arguments: Namespace, may_generate: bool) -> Any:
         raise ValueError("Tuning needs labelled queries. Give a JSON Lines or CSV file of them.")
     queries = labelled and load_queries(labelled)  # a bad row is reported before any embedding
     corpus = _open(arguments)
+    _warn_of_unknown_keys(corpus, options["filter"])
     queries = queries or hybrid_rrf.identifier_queries(corpus)
     return hybrid_rrf.evaluate(Engine(corpus.legs, **options), queries, options["settings"].k)
 
@@ -136,23 +140,27 @@ def _open(arguments: Namespace) -> HybridIndex:
         return HybridIndex(path, _model(arguments))
     name = digest(repr((str(path.resolve()), arguments.model or DEFAULT_MODEL, arguments.language)))
     folder = platformdirs.user_cache_path("hybrid-rrf") / "indexes" / name
-    folder.mkdir(
-        0o700, parents=True, exist_ok=True
-    )  # it holds the text of files that may be private
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # the files' text may be private
     corpus = HybridIndex(folder, _model(arguments), language=arguments.language)
-    _sync(corpus, path)
+    sync(corpus, path, _warn, without=getattr(arguments, "queries", None))
     return corpus
 
 
-def _sync(corpus: HybridIndex, path: Path, take_over: bool = False) -> int:
-    files = sync(
-        corpus, path, lambda warning: print(printable(warning), file=sys.stderr), take_over
-    )
-    if not files:
-        raise ValueError(
-            f"{path} is not an index, and has no readable file ({', '.join(SUFFIXES)})."
+def _warn_of_unknown_keys(corpus: HybridIndex, where: Filter | None) -> None:
+    """A column's name in another case would otherwise look like a search that found nothing."""
+    wanted, seen = keys_of(where) if where else set(), set[str]()
+    for chunk in corpus if wanted else ():
+        seen.update(chunk.fields)
+        if wanted <= seen:
+            return
+    for key in sorted(wanted - seen):
+        _warn(
+            f"No chunk has the filter's key {key!r}. They have {sorted(seen - {FILE_KEY})!s:.300}."
         )
-    return files
+
+
+def _warn(warning: str) -> None:
+    print(printable(warning), file=sys.stderr)
 
 
 def _check_exists(path: Path) -> None:

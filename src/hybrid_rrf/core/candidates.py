@@ -7,7 +7,7 @@ from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import Filter, verdict
-from hybrid_rrf.core.identity import PlaceKeys, fingerprint, is_random
+from hybrid_rrf.core.identity import PlaceKeys, fingerprints, is_random
 from hybrid_rrf.core.legs import Ranking
 
 IdKey = str | Callable[[Chunk], Any] | None
@@ -22,6 +22,7 @@ class Candidates:
         self.rankings: Rankings = dict(rankings)
         self.notes: list[str] = []
         self.paired: set[str] = set()
+        self.unnamed: set[str] = set()  # the ids that are only fingerprints
 
     def identify(self, id_key: IdKey, keys: PlaceKeys) -> None:
         """Give every hit the id under which it votes, or None if it may not vote."""
@@ -74,10 +75,7 @@ class Candidates:
         rankings = self.rankings.values()
         if not all(all(ranking.ids) for ranking in rankings):
             return True
-        if (
-            len({id(ranking if ranking.store is None else ranking.store) for ranking in rankings})
-            < 2
-        ):
+        if len({ranking.origin for ranking in rankings}) < 2:
             return False
         sized = [r.ids for r in rankings if not _UUID_LENGTHS.isdisjoint(map(len, r.ids))]  # type: ignore[arg-type]
         return sum(any(is_random(str(id_)) for id_ in ids) for ids in sized) > 1
@@ -96,8 +94,9 @@ class Candidates:
         for hits in by_text.values():
             known = {ids[name][position] for name, position, _ in hits}
             if len(known) > 1 or None in known:
-                for name, position, chunk in hits:
-                    groups[fingerprint(chunk, keys)].append((name, position))
+                prints = fingerprints([chunk for *_, chunk in hits], keys)
+                for (name, position, _), print_ in zip(hits, prints, strict=True):
+                    groups[print_].append((name, position))
         for print_, members in groups.items():
             self._settle(print_, members, ids)
         self.rankings = {name: replace(loaded[name], ids=ids[name], store=None) for name in loaded}
@@ -129,6 +128,8 @@ class Candidates:
             )
         elif unnamed_in:
             new_ids[None] = id_ = min(chunks, default=print_)
+            if not chunks:
+                self.unnamed.add(id_)
             if len({name for name, _ in members}) > 1:
                 self.paired.add(id_)
         for name, position in members:

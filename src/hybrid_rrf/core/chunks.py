@@ -10,7 +10,7 @@ Metadata = dict[str, Any]
 
 # LlamaIndex's stores file the id of a node's source document under each of these keys.
 SOURCE_DOCUMENT_KEYS = ("ref_doc_id", "doc_id", "document_id")
-_SOURCE_RELATIONSHIP = "1"
+SOURCE, PARENT = "1", "4"  # LlamaIndex's names for these links between nodes
 _CONTAINERS = (list, dict, set)
 _RECORD_KEYS = ("id", "text", "metadata", "vector", "embedding")
 
@@ -31,15 +31,20 @@ class Chunk:
         """What filters and identity read: the metadata, and the place that a node keeps apart."""
         if self.node is None:
             return self.metadata
-        if isinstance(self.node, dict):
-            source = self.node.get("relationships", {}).get(_SOURCE_RELATIONSHIP, {}).get("node_id")
-            start = self.node.get("start_char_idx")
-        else:
-            source, start = self.node.ref_doc_id, getattr(self.node, "start_char_idx", None)
+        source, start = self.linked(SOURCE), _read(self.node, "start_char_idx")
         implied = dict.fromkeys(SOURCE_DOCUMENT_KEYS, source) if source else {}
         if start is not None:
             implied["start_char_idx"] = start
         return implied | self.metadata
+
+    def linked(self, kind: str) -> Any:
+        """The id of the node to which this chunk's node has a link of some kind, if any."""
+        return _read((_read(self.node, "relationships") or {}).get(kind), "node_id")
+
+
+def _read(part: Any, name: str) -> Any:
+    """A field of a node, or of a part of one, whether it is an object or was stored."""
+    return part.get(name) if isinstance(part, dict) else getattr(part, name, None)
 
 
 def is_a(thing: object, module: str, name: str) -> bool:

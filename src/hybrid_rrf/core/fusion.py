@@ -59,7 +59,7 @@ class Fused:
 
 def fuse(
     rankings: Mapping[str, Iterable[str]],
-    c: float = DEFAULT_C,
+    c: float | None = DEFAULT_C,
     weights: PerLeg[float] | None = None,
 ) -> list[Fused]:
     """Fuse named lists of ids, each best first. A repeated id votes once and takes up no rank."""
@@ -68,10 +68,13 @@ def fuse(
     if not rankings:
         raise ValueError("There are no legs to fuse. Give at least one list of ids.")
     settings = Settings(c=c, weights=weights)
+    c = c or DEFAULT_C
     if settings.auto:
         raise ValueError('weights="auto" needs the legs\' scores. Use it on a retriever.')
     weight = {name: w for name, w in settings.leg_weights(list(rankings)).items() if w}
     lists = {name: list(dict.fromkeys(rankings[name])) for name in weight}
+    if any(None in ids for ids in lists.values()):
+        raise ValueError("A list holds None for an id. Give every chunk one, as assign_ids does.")
     votes = {name: (ids, rank_votes(len(ids), weight[name], c)) for name, ids in lists.items()}
     legs: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
     for name, leg in votes.items():

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -66,15 +66,18 @@ def is_random(id_: str) -> bool:
     return _UUID4.fullmatch(id_) is not None
 
 
-def fingerprint(chunk: Chunk, keys: PlaceKeys) -> str:
-    """A digest of the text, the place and the user's other metadata, in any order."""
-    if "_node_content" in chunk.metadata:
-        chunk = from_flat("", chunk.text, chunk.metadata)
-    rest = {k: v for k, v in chunk.metadata.items() if v is not None and k not in ANNOTATION_KEYS}
-    for names in vars(keys).values():
-        # Only the key that gave the place goes: a second one is the user's own data.
-        rest.pop(next((name for name in names if name in rest), ""), None)
-    return _digest(chunk.text, _spelt(keys.of(chunk.fields)), rest)
+def fingerprints(chunks: Sequence[Chunk], keys: PlaceKeys) -> list[str]:
+    """For each chunk, a digest of the text, the place and the user's other metadata.
+
+    A node keeps its place apart from its metadata, so a document that was made from it has none.
+    Beside such a document, the node's fingerprint is taken without that place.
+    """
+    chunks = [
+        from_flat("", c.text, c.metadata) if "_node_content" in c.metadata else c for c in chunks
+    ]
+    prints = [_fingerprint(chunk, keys) for chunk in chunks]
+    bare = [c.node and _fingerprint(replace(c, node=None), keys) for c in chunks]
+    return [short if short in prints else full for short, full in zip(bare, prints, strict=True)]
 
 
 def assign_ids(chunks: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -> list[T]:
@@ -100,7 +103,9 @@ def with_ids(chunks: Iterable[Chunk], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -> I
     seen: Counter[str] = Counter()
     for chunk in chunks:
         if chunk.id is None:
-            id_ = _digest(chunk.text, _spelt(keys.of(chunk.fields)))
+            place = _place(chunk, keys)
+            # With no source, only the metadata tells two tenants' equal texts apart.
+            id_ = _fingerprint(chunk, keys) if place[0] is None else _digest(chunk.text, place)
             seen[id_] += 1
             chunk = replace(chunk, id=id_ if seen[id_] == 1 else f"{id_}-{seen[id_]}")
         yield chunk
@@ -113,8 +118,19 @@ def _first(fields: Metadata, keys: tuple[str, ...]) -> Any:
     return None
 
 
-def _spelt(place: Place) -> list[str | None]:
-    """One framework's page is 3 where the other's is "3"."""
+def _fingerprint(chunk: Chunk, keys: PlaceKeys) -> str:
+    rest = {k: v for k, v in chunk.metadata.items() if v is not None and k not in ANNOTATION_KEYS}
+    for names in vars(keys).values():
+        # Only the key that gave the place goes: a second one is the user's own data.
+        rest.pop(next((name for name in names if name in rest), ""), None)
+    return _digest(chunk.text, _place(chunk, keys), rest)
+
+
+def _place(chunk: Chunk, keys: PlaceKeys) -> list[str | None]:
+    """As text, since one framework's page is 3 where the other's is "3"."""
+    place = keys.of(chunk.fields)
+    if chunk.node and keys.source_of(chunk.metadata) is None and is_random(str(place.source)):
+        place = place._replace(source=None)  # LlamaIndex draws a new one on every run
     return [None if part is None else str(_canonical(part)) for part in place]
 
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.filters import Filter
+from hybrid_rrf.core.threads import when_abandoned
 
 T = TypeVar("T")
 _WIDENING = 4
@@ -40,6 +41,7 @@ class Request:
         if self.loop is None:
             return asyncio.run(coroutine)
         future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        when_abandoned(future.cancel)
         try:
             return future.result(self.timeout)
         finally:
@@ -92,6 +94,11 @@ class Ranking:
     ) -> "Ranking":
         """A ranking of ids whose chunks a store gives on demand."""
         return cls(ids, lambda at: store.fetch([ids[i] for i in at]), scores, store=store, **more)
+
+    @property
+    def origin(self) -> int:
+        """Equal for rankings whose chunks are the same copies."""
+        return id(self if self.store is None else self.store)
 
     def chunks(self) -> Sequence[Chunk | None]:
         """Every hit's chunk."""

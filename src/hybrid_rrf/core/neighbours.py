@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from hybrid_rrf.core.chunks import Chunk, revised, to_chunk
+from hybrid_rrf.core.annotation import ANNOTATION_KEYS
+from hybrid_rrf.core.chunks import PARENT, SOURCE, Chunk, revised, to_chunk
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
 
 T = TypeVar("T")
 
 # Splitters strip the space between chunks, which is at most a blank line with Windows line ends.
-_MAX_GAP = 4
+# Within a sentence, so wide a gap could be a word.
+_GAP_AFTER_SENTENCE, _GAP = 4, 2
 
 
 def merge_adjacent(results: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -> list[T]:
@@ -26,7 +28,7 @@ def merge_adjacent(results: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -
     for position, chunk in enumerate(chunks):
         source, version, page, start = keys.of(chunk.fields)
         if source is not None and isinstance(start, int) and start >= 0:
-            pages[repr((source, version, page))].append((start, position))
+            pages[repr((source, version, page, _section(chunk, keys)))].append((start, position))
 
     merged = {position: revised(item, chunks[position]) for position, item in enumerate(items)}
     for members in pages.values():
@@ -40,6 +42,17 @@ def merge_adjacent(results: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -
     return list(merged.values())
 
 
+def _section(chunk: Chunk, keys: PlaceKeys) -> Any:
+    """What tells apart the parts of a source whose offsets each start at 0, such as headings."""
+    skipped = {*ANNOTATION_KEYS, *(key for names in vars(keys).values() for key in names)}
+    labels = [
+        (key, value)
+        for key, value in chunk.metadata.items()
+        if isinstance(value, str) and value != chunk.id and key not in skipped
+    ]
+    return sorted(labels), chunk.linked(PARENT) or chunk.linked(SOURCE)
+
+
 def _runs(members: list[tuple[int, int]], chunks: list[Chunk]) -> list[tuple[int, str, list[int]]]:
     runs: list[tuple[int, str, list[int]]] = []
     for start, position in members:
@@ -49,7 +62,8 @@ def _runs(members: list[tuple[int, int]], chunks: list[Chunk]) -> list[tuple[int
             overlap = run_text[start - run_start :]
             gap = start - run_start - len(run_text)
             # An overlap that reads differently means that the offsets are not of one text.
-            if gap <= _MAX_GAP and overlap[: len(text)] == text[: len(overlap)]:
+            widest = _GAP_AFTER_SENTENCE if run_text.endswith(tuple(".!?。")) else _GAP
+            if gap <= widest and overlap[: len(text)] == text[: len(overlap)]:
                 space = " " if gap == 1 else "\n" * gap
                 joined = run_text + space + text[len(overlap) :]
                 runs[-1] = (run_start, joined, [*positions, position])

@@ -45,7 +45,7 @@ class SearchResult(Sequence[Hit]):
         seconds: dict[str, float],
     ) -> None:
         self.query, self.filter, self.ballot, self.seconds = query, where, ballot, seconds
-        self._paired = candidates.paired
+        self._paired, self.unnamed = candidates.paired, candidates.unnamed
         leg_notes = [
             f"{name}: {note}" for name, ranking in ballot.rankings.items() for note in ranking.notes
         ]
@@ -126,9 +126,7 @@ class SearchResult(Sequence[Hit]):
         rankings = self.ballot.rankings
         by_store: dict[int, list[str]] = {}
         for name, ranking in rankings.items():
-            by_store.setdefault(id(ranking if ranking.store is None else ranking.store), []).append(
-                name
-            )
+            by_store.setdefault(ranking.origin, []).append(name)
         for names in by_store.values():
             name, ranking = names[0], rankings[names[0]]
             ids = [id_ for id_, said in legs.items() if not said.keys().isdisjoint(names)]

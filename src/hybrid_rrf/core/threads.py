@@ -11,11 +11,13 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 _IDLE_SECONDS = 30
+_caller: contextvars.ContextVar[Future[None]] = contextvars.ContextVar("awaiting caller")
 
 
 class Job(Generic[T]):
@@ -120,8 +122,10 @@ class ForkSafeLock:
 async def off_loop(work: Callable[[], T]) -> T:
     """Await blocking work. Unlike the loop's own executor, this never queues behind other work."""
     loop = asyncio.get_running_loop()
-    done = asyncio.Event()
+    done, caller = asyncio.Event(), Future[None]()
+    token = _caller.set(caller)
     job = Job(work)
+    _caller.reset(token)
 
     def run() -> None:
         job.run()
@@ -129,5 +133,14 @@ async def off_loop(work: Callable[[], T]) -> T:
             loop.call_soon_threadsafe(done.set)
 
     Job(run).start()
-    await done.wait()
+    try:
+        await done.wait()
+    finally:
+        caller.cancel()
     return job.result()
+
+
+def when_abandoned(cancel: Callable[[], object]) -> None:
+    """Within `off_loop` work: call this once nobody awaits the work any more."""
+    if caller := _caller.get(None):
+        caller.add_done_callback(lambda _: cancel())

@@ -32,12 +32,13 @@ def auto_weights(rankings: Mapping[str, Ranking]) -> tuple[dict[str, float], lis
     most = max(raw.values()) or 1.0
     shares = {name: max(value / most, _LEAST_SHARE) for name, value in raw.items()}
     mean = math.fsum(shares.values()) / len(shares)
+    outbid = any(trust.factor > 1 for trust in trusts.values())  # which is no fault of the others
     notes = []
     for name, share in shares.items():
         weights[name] = round(share / mean, 3)
         if trusts[name].reason:
             notes.append(f"The leg {name!r} was distrusted: {trusts[name].reason}")
-        elif share < _DOUBTED_SHARE:
+        elif share < _DOUBTED_SHARE and not outbid:
             notes.append(
                 f"The leg {name!r} was distrusted for this query: its evidence is far weaker than "
                 "another leg's. Pass explicit weights to overrule this."

@@ -16,8 +16,16 @@ _ENOUGH_QUERIES = 30
 
 def findings(report: "Report") -> list[str]:
     """The most urgent first."""
-    checks = (_regressions, _broken_legs, _worth, _misses, _caveats)
+    checks = (_unknown_labels, _regressions, _broken_legs, _worth, _misses, _caveats)
     return [finding for check in checks for finding in check(report)]
+
+
+def _unknown_labels(report: "Report") -> Iterator[str]:
+    if unknown := sorted({miss.id for miss in report.misses if miss.reason == "not_in_corpus"}):
+        yield (
+            f"{len(unknown)} labels, such as {unknown[0]!r}, are neither the id nor the source of "
+            "a chunk. They lower every score."
+        )
 
 
 def _regressions(report: "Report") -> Iterator[str]:

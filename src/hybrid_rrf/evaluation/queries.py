@@ -13,11 +13,12 @@ from hybrid_rrf.core.engine import check_query
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.files.tables import DELIMITED, JSON_LINES, FileError, read_rows, read_text, take
-from hybrid_rrf.index.analysis import codes_in
+from hybrid_rrf.index.analysis import codes_in, only_names
 
 ALL = "all"
 _IDS, _TEXTS = ("id", "_id", "query_id", "qid"), ("query", "question", "text")
-_LABELS = ("relevant", "relevant_ids", "relevant_id", "corpus_id", "doc_id", "source")
+_CHUNKS = ("corpus_id", "doc_id")
+_LABELS = ("relevant", "relevant_ids", "relevant_id", *_CHUNKS, "source")
 _TYPES, _GRADES = ("type", "query_type"), ("grade", "score", "relevance")
 _MAX_GRADE = 1000
 
@@ -53,9 +54,9 @@ def load_queries(source: str | os.PathLike[str] | Iterable[Any]) -> list[Labelle
     for line, row in rows:
         try:
             query = _read(row, tabular)
-            key = query.id or ((query.text, query.type, query.filter) if tabular else line)
+            key = query.id or (_asked(query) if tabular else line)
             first = queries.setdefault(key, query)
-            if first is not query and not (tabular and first.text == query.text):
+            if first is not query and not (tabular and _asked(first) == _asked(query)):
                 raise ValueError(f"an earlier query has the id {query.id!r}.")
             first.relevant |= query.relevant
             lines[key] = line
@@ -75,8 +76,15 @@ def load_queries(source: str | os.PathLike[str] | Iterable[Any]) -> list[Labelle
 
 def infer_type(text: str) -> str:
     """`identifier` if every word is a code, `mixed` if some are, and else `conceptual`."""
-    coded = [bool(codes_in(word)) for word in text.split()]
-    return "identifier" if all(coded) else "mixed" if any(coded) else "conceptual"
+    words = text.split()
+    if only_names(text) or all(map(codes_in, words)):
+        return "identifier"
+    capitals = not text.isupper() and any(word.isupper() and only_names(word) for word in words)
+    return "mixed" if capitals or codes_in(text) else "conceptual"
+
+
+def _asked(query: LabelledQuery) -> tuple[str, str, Filter | None]:
+    return query.text, query.type, query.filter
 
 
 def _located(path: Path | None, line: int, problem: object) -> ValueError:
@@ -88,22 +96,26 @@ def _read(record: Any, tabular: bool) -> LabelledQuery:
         return record
     if not isinstance(record, Mapping):
         raise ValueError('a query is a record such as {"query": "...", "relevant": ["id"]}.')
-    row = dict(record)
+    row = {name: value for name, value in record.items() if value is not None}
+    names = list(row)
     id_, text, labels = take(row, _IDS), take(row, _TEXTS), take(row, _LABELS)
     if not isinstance(text, str) or not text.strip():
-        raise ValueError(f"there is no text under 'query'. The row has {list(record)}.")
+        raise ValueError(f"there is no text under 'query'. The row has {names}.")
     check_query(text)
     if labels is None:
-        raise ValueError(f"there are no labels under 'relevant'. The row has {list(record)}.")
+        raise ValueError(f"there are no labels under 'relevant'. The row has {names}.")
     metadata, where = take(row, ("metadata",)), take(row, ("filter",))
     kind = take(row, _TYPES) or (metadata.get("type") if isinstance(metadata, dict) else None)
     kind = str(kind or "").strip()
+    grade = take(row, _GRADES)
     if tabular:
+        if grade is None and (named := take(row, _CHUNKS)):
+            labels, grade = named, labels  # then the column "relevant" says whether it is
         kind, where = kind.casefold(), where and json.loads(where)
         labels = json.loads(labels) if labels[0] in "[{" else re.split(r"\s*[,;|\n]\s*", labels)
     if kind == ALL:
         raise ValueError(f"the type {ALL!r} stands for every query together. Choose another name.")
-    relevant = _graded(labels, take(row, _GRADES))
+    relevant = _graded(labels, grade)
     return LabelledQuery(
         "" if id_ is None else str(id_),
         text,

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.files.tables import DELIMITED, JSON_LINES, FileError, read_rows, take
+from hybrid_rrf.files.tables import DELIMITED, JSON_LINES, FileError, column_name, read_rows, take
 
 MARKDOWN, PLAIN = (".md", ".markdown", ".mdx"), (".txt", ".rst")
 SUFFIXES = (*MARKDOWN, *PLAIN, *JSON_LINES, *DELIMITED)
 # In characters. The largest is about what the default model reads of a text.
 _CHUNK_SIZE = (300, 1000)
 _IDS, _TITLES, _TEXTS = ("id", "_id"), ("title",), ("text", "content", "page_content", "body")
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d*[1-9])?")  # not 007 or 1.10, which are labels
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?")  # not 007, which is a label
 
 
 def read_chunks(path: Path, text: str, source: str, version: str) -> list[Chunk]:
@@ -46,19 +46,23 @@ def read_chunks(path: Path, text: str, source: str, version: str) -> list[Chunk]
 
 
 def _record(row: dict[str, Any], from_csv: bool) -> Chunk:
+    has_text = any(column_name(name) in _TEXTS for name in row)
+    row = {name: value for name, value in row.items() if value is not None}
     id_, title, text = take(row, _IDS), take(row, _TITLES), take(row, _TEXTS)
     metadata = row.pop("metadata") if isinstance(row.get("metadata"), dict) else {}
     if text is None and from_csv:
-        text = "\n".join(f"{name}: {value}" for name, value in row.items())
+        text = "" if has_text else "\n".join(f"{name}: {value}" for name, value in row.items())
     if not isinstance(text, str):
         raise ValueError(f"the record has no text. Put a string under one of {_TEXTS}.")
     if from_csv:
-        row = {name: _number_or_text(value) for name, value in row.items()}
+        row = {name: _number_or_text(name, value) for name, value in row.items()}
     if title:
         text, row["title"] = f"{title}\n{text}".strip(), title
     return Chunk(None if id_ is None else str(id_), text, row | metadata)
 
 
-def _number_or_text(cell: str) -> Any:
+def _number_or_text(column: str, cell: str) -> Any:
+    if "version" in column.casefold():  # 1.10 is not 1.1
+        return cell
     match = _NUMBER.fullmatch(cell)
     return cell if not match else float(cell) if match[2] else int(cell)

@@ -3,11 +3,12 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.files.documents import SUFFIXES, read_chunks
-from hybrid_rrf.files.tables import FileError, read_text
+from hybrid_rrf.files.tables import DELIMITED, JSON_LINES, FileError, read_text
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.records import checked
 from hybrid_rrf.index.stores.database import is_index
@@ -28,7 +29,11 @@ def is_beir(folder: Path) -> bool:
 
 
 def sync(
-    index: HybridIndex, root: Path, warn: Callable[[str], None], take_over: bool = False
+    index: HybridIndex,
+    root: Path,
+    warn: Callable[[str], None],
+    take_over: bool = False,
+    without: Path | None = None,
 ) -> int:
     """Apply new, changed and removed files in one write. Returns how many files could be read."""
     owners = {chunk.id: chunk.metadata.get(FILE_KEY) for chunk in index}
@@ -38,38 +43,60 @@ def sync(
             f"The index was built from another place than {root}, and those chunks would be "
             "removed. Choose a new index, or pass --replace if the files have moved."
         )
-    present, changed = set(), dict[str, list[Chunk]]()
+    files: dict[str, _File] = {}
     for path, source in _files(root, warn):
         try:
-            text = read_text(path)
-            version = digest(text)
-            tag = f"{prefix}{source}@{version}"
-            if tag not in indexed:
-                changed[tag] = _storable(path, read_chunks(path, text, source, version))
-            present.add(tag)
+            if without is None or path.resolve() != without.resolve():
+                file = _File(path, source, read_text(path))
+                tag = f"{prefix}{source}@{file.version}"
+                if tag not in indexed:
+                    _ = file.chunks
+                files[tag] = file
         except FileError as error:
-            warn(f"Skipped {error}")
+            had_chunks = any(str(tag).startswith(f"{prefix}{source}@") for tag in indexed)
+            warn(
+                f"Skipped {error}" + had_chunks * " Its chunks leave the index until it is mended."
+            )
+    if not files:  # perhaps a drive that is not mounted
+        raise ValueError(
+            f"{root} is not an index, and has no readable file ({', '.join(SUFFIXES)})."
+        )
 
-    stale = indexed - present
-    taken = {id_ for id_, tag in owners.items() if tag not in stale}
-    for tag, chunks in changed.items():
-        for chunk in chunks:
-            if chunk.id in taken:  # two tables may both number their rows from 1
-                chunk.id = f"{tag.removeprefix(prefix).rpartition('@')[0]}#{chunk.id}"
+    stale = indexed - files.keys()
+    if stale or any(file.chunks for tag, file in files.items() if tag not in indexed):
+        # Tables can share ids, so all are read again: the first in order keeps an id.
+        read = {tag: file for tag, file in files.items() if tag not in indexed or file.is_table}
+        replaced = stale | read.keys()
+        taken = {id_ for id_, tag in owners.items() if tag not in replaced}
+        index.upsert(_tagged(read, taken, warn), replace={FILE_KEY: {"$in": list(replaced)}})
+    return len(files)
+
+
+class _File:
+    def __init__(self, path: Path, source: str, text: str) -> None:
+        self.path, self.source, self._text, self.version = path, source, text, digest(text)
+        self.is_table = path.suffix.lower() in (*JSON_LINES, *DELIMITED)
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        chunks = read_chunks(self.path, self._text, self.source, self.version)
+        try:
+            return checked(chunks)  # one bad record must not fail the write of all the other files
+        except ValueError as error:
+            raise FileError(self.path, error) from None
+
+
+def _tagged(
+    files: dict[str, _File], taken: set[str | None], warn: Callable[[str], None]
+) -> Iterator[Chunk]:
+    for tag, file in files.items():
+        if not taken.isdisjoint(chunk.id for chunk in file.chunks):
+            warn(f"{file.path} repeats ids of other chunks. Those become {file.source}#ID.")
+        for chunk in file.chunks:
+            chunk.id = f"{file.source}#{chunk.id}" if chunk.id in taken else chunk.id
             chunk.metadata[FILE_KEY] = tag
-        taken.update(chunk.id for chunk in chunks)
-    if stale or any(changed.values()):
-        new = [chunk for chunks in changed.values() for chunk in chunks]
-        index.upsert(new, replace={FILE_KEY: {"$in": list(stale)}})
-    return len(present)
-
-
-def _storable(path: Path, chunks: list[Chunk]) -> list[Chunk]:
-    """One bad record must not fail the write of all the other files."""
-    try:
-        return checked(chunks)
-    except ValueError as error:
-        raise FileError(path, error) from None
+            taken.add(chunk.id)
+            yield chunk
 
 
 def _files(root: Path, warn: Callable[[str], None]) -> Iterator[tuple[Path, str]]:

@@ -5,8 +5,10 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
+from operator import itemgetter
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 MAX_FILE_BYTES = 1_000_000_000
@@ -46,13 +48,16 @@ def column_name(name: str) -> str:
 
 
 def take(row: dict[str, Any], names: Sequence[str]) -> Any:
-    """Remove and return a row's value under the first of these names that it has."""
-    keys = {column_name(str(key)): key for key in row}
+    """Remove and return a row's value under the first of these names that holds one."""
+    keys = {column_name(str(key)): key for key, value in row.items() if value is not None}
     return next((row.pop(keys[name]) for name in names if name in keys), None)
 
 
 def read_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
-    """The rows of a JSON Lines or CSV file. `expected` names columns that mark the header."""
+    """The rows of a JSON Lines or CSV file, with None for an empty cell.
+
+    `expected` names columns that mark the header.
+    """
     return (
         _json_rows(path, text)
         if path.suffix.lower() in JSON_LINES
@@ -93,21 +98,33 @@ def _csv_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
                 problem = f"more cells than the header has. Quote cells that hold {delimiter!r}."
                 raise FileError(path, problem, start)
             if any(cells) and cells != header:
-                yield start, {n: cell for n, cell in zip(header, cells, strict=False) if n and cell}
+                yield (
+                    start,
+                    {name: cell or None for name, cell in zip_longest(header, cells) if name},
+                )
     except csv.Error as error:
         raise FileError(path, f"{error}. Check the quotation marks.", line + 1) from None
 
 
 def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
-    """The separator and row that give the most expected names, and then the most columns."""
-    best, found = (0, 0, 0), (_DELIMITERS[0], 0)
+    """The separator that gives the most expected names, then the most regular rows; and the row."""
+    found = []
     for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter, skipinitialspace=True)
-        rows = list(islice(reader, _HEADER_WITHIN))
-        for at, row in enumerate(rows):
-            known = len({column_name(cell) for cell in row}.intersection(expected))
-            filled = sum(bool(cell.strip()) for cell in row)
-            alike = sum(len(other) == len(row) for other in rows) if filled > 1 else 0
-            if (known, alike, filled) > best:
-                best, found = (known, alike, filled), (delimiter, at)
-    return found
+        rows = list(islice(reader, _HEADER_WITHIN)) or [[]]
+        known = [len({column_name(cell) for cell in row}.intersection(expected)) for row in rows]
+        widths = [max((n for n, c in enumerate(row, 1) if c.strip()), default=0) for row in rows]
+        at = _header_row(known, widths)
+        alike = sum(len(row) == len(rows[at]) for row in rows) if widths[at] > 1 else 0
+        found.append(((known[at], alike, widths[at]), delimiter, at))
+    return max(found, key=itemgetter(0))[1:]
+
+
+def _header_row(known: list[int], widths: list[int]) -> int:
+    """The first row as wide as the table, for those above it are titles; or one of known names."""
+    usual = median_low([width for width in widths if width] or [0])
+    first = next(at for at, width in enumerate(widths) if width >= usual)
+    named = known.index(max(known))
+    # One cell that happens to read "title" or "content" does not make a row of data the header.
+    convincing = known[named] > 1 or named < first or widths[named] > widths[first] or usual == 1
+    return named if known[named] and convincing else first

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import regex
 import Stemmer
@@ -28,11 +29,15 @@ _PART = regex.compile(
     r"(?<=\p{Ll})(?=\p{Lu})|(?<=[\p{Lu}\d])(?=\p{Lu}\p{Ll}{2})|(?<=\p{L}{2})(?=\d+$)"
 )
 _CODE = regex.compile(r"_|::|\+\+|#|\p{Ll}\p{Lu}|\w\w\.\w|\w\.\w\w|\p{L}-?\d|\d\.\d+\.\d")
+# These are names where they stand alone, as a query or a heading: ENOENT, 404, save-exact.
+_NAME = regex.compile(rf"{_CODE.pattern}|-|^\p{{Lu}}{{3,}}$|^\d{{3,}}$")
 _VERSION_NUMBER = regex.compile(r"\d+(?:\.\d+)+")
 _GRAPHEME = regex.compile(r"\X")
 _IDEOGRAPH = regex.compile(r"\p{Han}")
 _IGNORED = regex.compile(r"[\p{Cf}\u0640--\u200b]|['’]s\b", regex.V1)  # 0640 only stretches Arabic
-_ACCENT = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}]\p{Mn}{0,3})\p{Mn}")
+_ACCENT = regex.compile(
+    r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}]\p{Mn}{0,3})\p{Mn}|(?<=\p{Cyrillic})\u0301"
+)
 _SCRIPT = regex.compile(r"(?P<russian>\p{Cyrillic})|(?P<arabic>\p{Arabic})|(?P<greek>\p{Greek})")
 _HEADING = regex.compile(r"(?m)^#{1,6} +(\S+)")
 _PLAIN_LETTERS = str.maketrans(
@@ -43,6 +48,7 @@ _SEPARATORS = bytes(
     for code in range(256)
 )
 _CACHED_FORMS = 100_000
+_LONGEST_LOOKUP = 3
 _MAX_TERM = 128  # longer tokens are encoded data; their start is enough to find them by
 
 
@@ -52,6 +58,7 @@ class Query:
 
     terms: list[str]
     identifiers: frozenset[str]
+    is_lookup: bool  # it is nothing but identifiers
 
 
 class Analyzer:
@@ -60,7 +67,11 @@ class Analyzer:
     def __init__(self, language: str = "english") -> None:
         if language not in languages():
             raise ValueError(f"Unknown language {language!r}. Use one of {', '.join(languages())}.")
-        self._term = _terms_in(language).__getitem__
+        self._language, self._terms = language, _terms_in(language)
+        self._term = self._terms.__getitem__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Analyzer, (self._language,)  # its stemmers cannot be copied
 
     def __call__(self, text: str) -> list[str]:
         """A text's terms, stop words aside: what a BM25 library needs as its tokenizer."""
@@ -80,13 +91,18 @@ class Analyzer:
         capitals = () if text.isupper() else filter(str.isupper, words_of(text))
         acronyms = {STOP + word.lower() for word in capitals if len(word) > 1}
         kept = [term for term in terms if term[0] != STOP or term in acronyms]
-        names = [self._term(code) for code in codes_in(text)]
-        return Query((kept or terms) + [DEFINES + name for name in names], frozenset(names))
+        looked_up = only_names(text)
+        names = [self._term(name) for name in looked_up or codes_in(text)]
+        if looked_up and len(terms) > len(names):
+            kept += 2 * names  # 0.5.4 itself must outweigh a chunk that is full of 0, 5 and 4
+        defining = [DEFINES + name for name in names]
+        return Query((kept or terms) + defining, frozenset(names), bool(looked_up))
 
     def traits(self, text: str) -> list[str]:
         """Terms for a chunk's script, and for the identifiers that open it or a heading in it."""
         openers = text.split(maxsplit=1)[:1] + (_HEADING.findall(text) if "# " in text else [])
-        defined = [DEFINES + self._term(code) for word in openers for code in codes_in(word)[:1]]
+        names = (name for word in openers for name in (only_names(word) or codes_in(word))[:1])
+        defined = [DEFINES + self._term(name) for name in names]
         return [*defined, SCRIPT + script_of(text)]
 
     def terms_of(self, word: str) -> list[str]:
@@ -97,6 +113,8 @@ class Analyzer:
         terms: list[str] = []
         for unspaced, token in _TOKEN.findall(_normal(word)):
             terms += _bigrams(unspaced) if unspaced else self._whole_and_parts(token)
+            if not token.isascii() and (stem := self._terms.accented(token)):
+                terms.append(stem)
         return terms
 
     def _whole_and_parts(self, token: str) -> list[str]:
@@ -131,6 +149,15 @@ def codes_in(text: str) -> list[str]:
     return [token for _, token in _TOKEN.findall(unusual) if _CODE.search(token)] if unusual else []
 
 
+def only_names(text: str) -> list[str]:
+    """The words of a text that is nothing but a few identifiers, or else none."""
+    words = words_of(text)
+    if len(words) > _LONGEST_LOOKUP or any(_is_plain(w) and w[-1].islower() for w in words):
+        return []
+    tokens = [token for _, token in _TOKEN.findall(" ".join(map(_normal, words)))]
+    return tokens if all(map(_NAME.search, tokens)) else []
+
+
 def script_of(text: str) -> str:
     """The name of a text's script. Any other outweighs Latin, which names and code are in."""
     if text.isascii():
@@ -152,6 +179,13 @@ def _normal(word: str) -> str:
     if word.isascii() and "'" not in word:
         return word
     return str(_IGNORED.sub("", unicodedata.normalize("NFKC", word)))
+
+
+def _unaccented(word: str) -> str:
+    if word.isascii():
+        return word
+    bare = _ACCENT.sub("", unicodedata.normalize("NFD", word))
+    return unicodedata.normalize("NFC", bare).translate(_PLAIN_LETTERS)[:_MAX_TERM]
 
 
 def _bigrams(run: str) -> list[str]:
@@ -183,12 +217,16 @@ class _Terms(dict[str, str]):
             return self[form[:_MAX_TERM]]
         if len(self) >= _CACHED_FORMS:
             self.clear()
-        word = form.casefold()
-        if not word.isascii():
-            bare = _ACCENT.sub("", unicodedata.normalize("NFD", word))
-            word = unicodedata.normalize("NFC", bare).translate(_PLAIN_LETTERS)[:_MAX_TERM]
+        word = _unaccented(form.casefold())
         self[form] = term = word if self._language == "none" else self._reduced(word)
         return term
+
+    def accented(self, form: str) -> str | None:
+        """A second term, if the stemmer needs the accents to see the ending, as in instalação."""
+        if self._language in ("english", "none") or not form.isalpha() or _SCRIPT.match(form):
+            return None
+        stem = _unaccented(self._reduced(form.casefold()))
+        return None if stem == self[form] else stem
 
     def _reduced(self, word: str) -> str:
         if word in self._stop_words:

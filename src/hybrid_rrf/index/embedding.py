@@ -1,6 +1,6 @@
 """One face for every kind of embedding model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,12 +50,7 @@ class Embedder:
         texts = list(dict.fromkeys(chunk.text for chunk in chunks if chunk.vector is None))
         vectors: dict[str, Array] = {}
         staging = Staging()
-        batches: Any = list(pages(texts, _PAGE))
-        if progress and len(batches) > 1:
-            from tqdm import tqdm
-
-            batches = tqdm(batches, "Embedding", unit=" chunks", unit_scale=_PAGE, delay=1)
-        for batch in batches:
+        for batch in (_with_progress if progress and len(texts) > _PAGE else pages)(texts, _PAGE):
             embedded = map(staging.copy_of, self._run(self.embed_documents, batch))
             vectors.update(zip(batch, embedded, strict=True))
         expected = self.dimension or next(map(len, vectors.values()), None)
@@ -103,6 +98,15 @@ def to_embedder(model: Any) -> Embedder:
         f"A {type(model).__name__} is not an embedding. Give a fastembed model's name, a LangChain "
         "Embeddings, a LlamaIndex BaseEmbedding, a function from texts to vectors, or None."
     )
+
+
+def _with_progress(texts: list[str], size: int) -> Iterator[list[str]]:
+    from tqdm import tqdm
+
+    with tqdm(desc="Embedding", total=len(texts), unit=" chunks", delay=1) as bar:
+        for page in pages(texts, size):
+            yield page
+            bar.update(len(page))
 
 
 def _one_by_one(embed: Callable[[str], Any]) -> Embed:

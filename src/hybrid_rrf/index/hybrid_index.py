@@ -17,7 +17,7 @@ from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.settings import Settings, unpack_settings
 from hybrid_rrf.index.embedding import LOCAL_PREFIX, Embedder, to_embedder
 from hybrid_rrf.index.legs import LexicalLeg, SemanticLeg
-from hybrid_rrf.index.local_model import DEFAULT_MODEL
+from hybrid_rrf.index.local_model import DEFAULT_MODEL, check_name
 from hybrid_rrf.index.records import checked, pages
 from hybrid_rrf.index.stores.local import LocalStore
 from hybrid_rrf.index.stores.memory import MemoryStore
@@ -198,6 +198,8 @@ class HybridIndex:
         model = self._embedder.name if self._embedder else None
         if stored and model and model != stored.model:
             raise _other_model(stored, model)
+        if stored is None and isinstance(embedding, str):
+            check_name(embedding)  # before the index remembers it
         changes = {name: value for name, value in analysis.items() if value is not None}
         self.settings = replace(stored or IndexSettings(model), **changes)
         store.open(self.settings)
@@ -240,7 +242,7 @@ def _other_model(stored: IndexSettings, model: str) -> ValueError:
     built = f"the embedding model {stored.model!r}" if stored.model else "no embedding model"
     return ValueError(
         f"The index was built with {built}, not with {model!r}. Pass that as embedding=, or "
-        "re-embed: HybridIndex(path, embedding=..., reembed=True), or copy_to a new index."
+        "re-embed: reembed=True, hybrid-rrf index --reembed, or copy_to a new index."
     )
 
 
@@ -254,4 +256,6 @@ def _narrowing(source: Any, name: str) -> Filter:
 
 
 def _listed(ids: Iterable[str] | None) -> list[str] | None:
+    if isinstance(ids, dict):
+        raise TypeError("ids must be a list. Pass a filter by name: filter={...}.")
     return None if ids is None else [ids] if isinstance(ids, str) else [str(id_) for id_ in ids]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
@@ -21,6 +21,9 @@ class IndexLeg(Leg):
 
     def __init__(self, store: Store) -> None:
         self.store = store
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # a copy of a retriever searches the same index
 
     def blocks(self, shared: dict[Any, Any]) -> bool:
         return not isinstance(self.store, MemoryStore)
@@ -47,7 +50,9 @@ class LexicalLeg(IndexLeg):
         view = self._view(request)
         query = view.analyzer.query(request.query)
         ranking, held = view.lexical(query.terms, request)
-        ranking.trust = partial(lexical_trust, query.terms, held, query.identifiers)
+        ranking.trust = partial(
+            lexical_trust, query.terms, held, query.identifiers, query.is_lookup
+        )
         return ranking
 
     def refresh(self) -> None:

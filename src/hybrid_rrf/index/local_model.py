@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
@@ -34,6 +35,19 @@ class LocalModel:
     def _model(self) -> Any:
         with _loading:
             return _load(self.name)
+
+
+def check_name(name: str) -> None:
+    """Refuse a model that fastembed does not have, without downloading anything."""
+    if name != DEFAULT_MODEL and name.lower() not in map(str.lower, known := _known_models()):
+        near = get_close_matches(name, [DEFAULT_MODEL, *known], cutoff=0)
+        raise ValueError(f"fastembed has no model {name!r}. The nearest names are {near}.")
+
+
+def _known_models() -> list[str]:
+    from fastembed import TextEmbedding
+
+    return [model["model"] for model in TextEmbedding.list_supported_models()]
 
 
 def _on_every_core(embed: Callable[[list[str]], Any], texts: Sequence[str]) -> list[Any]:
@@ -74,7 +88,7 @@ def _load(name: str) -> Any:
     )
     if name != DEFAULT_MODEL:
         return TextEmbedding(name, cache_dir=folder, threads=1)
-    if all(known["model"] != _REGISTERED_NAME for known in TextEmbedding.list_supported_models()):
+    if _REGISTERED_NAME not in _known_models():
         TextEmbedding.add_custom_model(
             _REGISTERED_NAME,
             pooling=PoolingType.MEAN,

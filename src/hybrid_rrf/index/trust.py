@@ -11,7 +11,8 @@ from hybrid_rrf.index.analysis import DEFINES, SCRIPT
 from hybrid_rrf.index.stores.protocol import Store, View
 from hybrid_rrf.index.vectors import unit
 
-_EXACT_MATCH = Trust(2.0)
+# In a lookup, a near miss that both legs like must not pass the chunk that holds the very code.
+_EXACT_MATCH, _EXACT_LOOKUP = Trust(2.0), Trust(50.0)
 _ENOUGH_COVERAGE = 1 / 3
 
 _SAMPLE, _FIRST_LOOK, _FEWEST_PAIRS, _PROBE_CHARACTERS = 128, 32, 24, 600
@@ -21,10 +22,15 @@ _READS_WELL, _READS_POORLY, _BLIND = 0.05, 0.11, 0.22
 _REMEDY = "Use a multilingual model, such as paraphrase-multilingual-MiniLM-L12-v2."
 
 
-def lexical_trust(terms: Collection[str], held: Collection[str], names: Collection[str]) -> Trust:
+def lexical_trust(
+    terms: Collection[str],
+    held: Collection[str],
+    names: Collection[str] = (),
+    is_lookup: bool = False,
+) -> Trust:
     """More if the best hit holds one of the query's identifiers, less if it holds few terms."""
     if any(name in held for name in names):
-        return _EXACT_MATCH
+        return _EXACT_LOOKUP if is_lookup else _EXACT_MATCH
     asked = {term for term in terms if not str(term).startswith(DEFINES)}
     coverage = len(asked.intersection(held)) / len(asked) if asked else 1
     return Trust(min(1, coverage / _ENOUGH_COVERAGE) ** 2)

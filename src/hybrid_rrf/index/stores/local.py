@@ -1,6 +1,7 @@
 """The embedded store: SQLite is the record, and each process searches a snapshot of it."""
 
 import json
+import os
 import sqlite3
 import threading
 import time
@@ -29,6 +30,8 @@ class LocalStore(MemoryStore):
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().absolute()
         database.create_if_new(self.folder)
+        self._file = os.fspath(self.folder / database.FILE_NAME)
+        self._inode = os.stat(self._file).st_ino
         self._read_lock = threading.Lock()
         self._connections: dict[str, sqlite3.Connection] = {}
         self._model: str | None = None
@@ -67,6 +70,8 @@ class LocalStore(MemoryStore):
 
     def view(self) -> Snapshot:
         with self._read_lock, database.reported(self.folder):
+            if os.stat(self._file).st_ino != self._inode:  # SQLite would go on with the old file
+                raise StoreError(f"The index at {self.folder} has been replaced. Open it again.")
             reader = self._connection("reader")
             [(version,)] = reader.execute("PRAGMA data_version")
             if version != self._data_version:

@@ -95,9 +95,7 @@ class OpenSearchStore:
             }
             for chunk in chunks
         )
-        self._remove(
-            old.difference(chunk.id for chunk in chunks)
-        )  # last, so a failure loses nothing
+        self._remove(old - {chunk.id for chunk in chunks})  # last, so a failure loses nothing
 
     def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
         found = {chunk.id for chunk in self.find(ids, where)}
