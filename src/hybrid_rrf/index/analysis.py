@@ -93,10 +93,10 @@ class Analyzer:
         kept = [term for term in terms if term[0] != STOP or term in acronyms]
         looked_up = only_names(text)
         names = [self._term(name) for name in looked_up or codes_in(text)]
+        extra = [DEFINES + name for name in names]
         if looked_up and len(terms) > len(names):
-            kept += 2 * names  # 0.5.4 itself must outweigh a chunk that is full of 0, 5 and 4
-        defining = [DEFINES + name for name in names]
-        return Query((kept or terms) + defining, frozenset(names), bool(looked_up))
+            extra = 3 * extra + 2 * names  # 0.5.4 must outweigh a chunk that is full of 0, 5 and 4
+        return Query((kept or terms) + extra, frozenset(names), bool(looked_up))
 
     def traits(self, text: str) -> list[str]:
         """Terms for a chunk's script, and for the identifiers that open it or a heading in it."""
