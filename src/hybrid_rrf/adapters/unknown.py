@@ -71,6 +71,8 @@ class UnknownLeg(Leg):
         self, fetch: Callable[[int], Ranking], request: Request, deepens: bool
     ) -> Ranking:
         """Ask for more until enough hits are eligible, and say that some may be missing."""
+        if request.filter is None:
+            return fetch(request.depth)
         answers: list[Ranking] = []
 
         def attempt(count: int) -> Ranking:
@@ -82,8 +84,7 @@ class UnknownLeg(Leg):
             return answers[-1]
 
         ranking = widen(attempt, request, _MOST_TO_ASK if deepens else 0)
-        if request.filter is not None:
-            ranking.notes = [FILTERED_AFTERWARDS]
+        ranking.notes = [FILTERED_AFTERWARDS]
         return ranking
 
     def _held_filters(self) -> OwnFilters:

@@ -1,6 +1,7 @@
 """Apply the settings to the legs' lists: which weights, which rule, and the totals."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress, count
 from typing import Any, cast
 
 from hybrid_rrf.core.annotation import describe_rule
@@ -36,13 +37,12 @@ class Ballot:
         legs: dict[str, dict[str, dict[str, Any]]] = {id_: {} for id_ in ids}
         for name, listed in self.lists.items():
             ranking, weight, votes = self.rankings[name], self.weights[name], self._votes[name]
-            for at, id_ in enumerate(listed):
-                if id_ in legs:
-                    legs[id_][name] = {
-                        "rank": at + 1,
-                        "weight": weight,
-                        "contribution": votes[at],
-                        "score": ranking.scores[at] if ranking.scores else None,
-                        "score_kind": ranking.score_kind,
-                    }
+            for at in compress(count(), map(legs.__contains__, listed)):
+                legs[listed[at]][name] = {
+                    "rank": at + 1,
+                    "weight": weight,
+                    "contribution": votes[at],
+                    "score": ranking.scores[at] if ranking.scores else None,
+                    "score_kind": ranking.score_kind,
+                }
         return legs

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import Filter, verdict
@@ -77,8 +77,10 @@ class Candidates:
             return True
         if len({ranking.origin for ranking in rankings}) < 2:
             return False
-        sized = [r.ids for r in rankings if not _UUID_LENGTHS.isdisjoint(map(len, r.ids))]  # type: ignore[arg-type]
-        return sum(any(is_random(str(id_)) for id_ in ids) for ids in sized) > 1
+        # Two legs must have random ids, so if none of the others has, the last need not be read.
+        *others, last = rankings
+        random = sum(map(_has_random_ids, others))
+        return random > 1 or (random == 1 and _has_random_ids(last))
 
     def _pair(self, keys: PlaceKeys) -> None:
         """Match by fingerprint the hits that no id matches."""
@@ -160,6 +162,11 @@ def keyed_id(chunk: Chunk, id_key: str | Callable[[Chunk], Any], leg: str) -> st
             f"the keys {list(chunk.metadata)}. Set it on every chunk, or leave id_key out."
         )
     return str(value)
+
+
+def _has_random_ids(ranking: Ranking) -> bool:
+    ids = cast("Sequence[str]", ranking.ids)
+    return not _UUID_LENGTHS.isdisjoint(map(len, ids)) and any(map(is_random, ids))
 
 
 def _listed(names: set[str]) -> str:

@@ -57,7 +57,7 @@ def copy_metadata(metadata: Metadata) -> Metadata:
     """A copy that shares no list or dict with the original."""
     copied = dict(metadata)
     for key, value in metadata.items():
-        if isinstance(value, _CONTAINERS):
+        if type(value) is not str and isinstance(value, _CONTAINERS):
             copied[key] = copy.deepcopy(value)
     return copied
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast, overload
+from typing import Any, overload
 
 from hybrid_rrf.core.annotation import NOTICE
 from hybrid_rrf.core.ballot import Ballot
@@ -95,33 +95,29 @@ class SearchResult(Sequence[Hit]):
 
     def _annotate(self, ids: list[str]) -> list[Hit]:
         legs = self.ballot.explain(ids)
-        hits, where = [], self.filter
-        for rank, (id_, loaded) in enumerate(self._copies(legs).items(), 1):
-            if any(
-                c is None or (where is not None and not where.matches(c.fields)) for c in loaded
-            ):
+        hits, where, totals, rule = [], self.filter, self.ballot.totals, self.ballot.rule
+        for rank, (id_, copies) in enumerate(self._copies(legs).items(), 1):
+            if not all(copies) or (where and not all(where.matches(c.fields) for c in copies)):
                 continue
-            copies = cast("list[Chunk]", loaded)
             chunk, notes = copies[0], self.notes.copy()
             if id_ in self._paired:
                 notes.append(_PAIRED)
-            if len(copies) > 1:
-                chunk = _fullest(copies)
-                if any(copy.text != chunk.text for copy in copies):
+            for other in copies[1:]:
+                if other.text != chunk.text and _TEXTS_DIFFER not in notes:
                     notes.append(_TEXTS_DIFFER)
-            score = self.ballot.totals[id_]
+                chunk = _fuller(chunk, other)
             metadata = copy_metadata(chunk.metadata)
             metadata.pop("rrf_notes", None)
             metadata["rrf_notice"], metadata["rrf_id"], metadata["rrf_rank"] = NOTICE, id_, rank
-            metadata["rrf_score"], metadata["rrf_rule"] = score, self.ballot.rule
+            metadata["rrf_score"], metadata["rrf_rule"] = totals[id_], rule
             metadata["rrf_legs"] = legs[id_]
             if notes:
                 metadata["rrf_notes"] = notes
-            hits.append(Hit(id_, chunk.text, metadata, chunk.node, None, score, rank))
+            hits.append(Hit(id_, chunk.text, metadata, chunk.node, None, totals[id_], rank))
         return hits
 
-    def _copies(self, legs: dict[str, dict[str, Any]]) -> dict[str, list[Chunk | None]]:
-        """Each id's chunk from each store that returned it, in one request a store."""
+    def _copies(self, legs: dict[str, dict[str, Any]]) -> dict[str, list[Any]]:
+        """Each id's chunk from each store that returned it, or None; one request a store."""
         copies: dict[str, list[Chunk | None]] = {id_: [] for id_ in legs}
         rankings = self.ballot.rankings
         by_store: dict[int, list[str]] = {}
@@ -129,7 +125,7 @@ class SearchResult(Sequence[Hit]):
             by_store.setdefault(ranking.origin, []).append(name)
         for names in by_store.values():
             name, ranking = names[0], rankings[names[0]]
-            ids = [id_ for id_, said in legs.items() if not said.keys().isdisjoint(names)]
+            ids = list({id_: None for one in names for id_ in legs if one in legs[id_]})
             try:
                 if ranking.store is None:
                     chunks = ranking.load([legs[id_][name]["rank"] - 1 for id_ in ids])
@@ -142,18 +138,15 @@ class SearchResult(Sequence[Hit]):
         return copies
 
 
-def _fullest(copies: list[Chunk]) -> Chunk:
+def _fuller(first: Chunk, second: Chunk) -> Chunk:
     """The copy to return, chosen so that the order of the legs cannot matter."""
-    first = copies[0]
-    if not all(c.text == first.text and c.metadata == first.metadata for c in copies[1:]):
-        first = min(
-            copies,
-            key=lambda c: (
-                -len(c.text),
-                c.text,
-                -len(c.metadata),
-                sorted(map(repr, c.metadata.items())),
-            ),
-        )
-    nodes = [copy.node for copy in (first, *copies) if copy.node is not None]
-    return Chunk(first.id, first.text, first.metadata, nodes[0]) if nodes else first
+    if first.text != second.text or first.metadata != second.metadata:
+        first, second = sorted((first, second), key=_fullest_first)
+    if first.node is None and second.node is not None:
+        return Chunk(first.id, first.text, first.metadata, second.node)
+    return first
+
+
+def _fullest_first(chunk: Chunk) -> tuple[Any, ...]:
+    entries = sorted(map(repr, chunk.metadata.items()))
+    return -len(chunk.text), chunk.text, -len(entries), entries

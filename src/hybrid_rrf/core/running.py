@@ -37,7 +37,7 @@ def run_legs(
 
     rankings, seconds, failures = {}, {}, dict[str, BaseException]()
     for name, job in jobs.items():
-        if not job.wait(None if timeout is None else started + timeout - perf_counter()):
+        if timeout is not None and not job.wait(started + timeout - perf_counter()):
             failures[name] = TimeoutError(f"no answer within the timeout of {timeout} s")
             continue
         try:

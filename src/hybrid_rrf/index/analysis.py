@@ -101,7 +101,8 @@ class Analyzer:
     def traits(self, text: str) -> list[str]:
         """Terms for a chunk's script, and for the identifiers that open it or a heading in it."""
         openers = text.split(maxsplit=1)[:1] + (_HEADING.findall(text) if "# " in text else [])
-        names = (name for word in openers for name in (only_names(word) or codes_in(word))[:1])
+        unusual = [word for word in openers if not _is_ordinary(word)]
+        names = (name for word in unusual for name in (only_names(word) or codes_in(word))[:1])
         defined = [DEFINES + self._term(name) for name in names]
         return [*defined, SCRIPT + script_of(text)]
 
@@ -152,7 +153,7 @@ def codes_in(text: str) -> list[str]:
 def only_names(text: str) -> list[str]:
     """The words of a text that is nothing but a few identifiers, or else none."""
     words = words_of(text)
-    if len(words) > _LONGEST_LOOKUP or any(_is_plain(w) and w[-1].islower() for w in words):
+    if len(words) > _LONGEST_LOOKUP or any(map(_is_ordinary, words)):
         return []
     tokens = [token for _, token in _TOKEN.findall(" ".join(map(_normal, words)))]
     return tokens if all(map(_NAME.search, tokens)) else []
@@ -200,6 +201,10 @@ def _is_plain(word: str) -> bool:
     return word.isdigit() or (
         word.isalpha() and (word.islower() or word.isupper() or word.istitle())
     )
+
+
+def _is_ordinary(word: str) -> bool:
+    return word[-1].islower() and _is_plain(word)
 
 
 class _Terms(dict[str, str]):

@@ -96,12 +96,13 @@ class BM25:
         rows = np.concatenate(list(holders.values()), dtype=np.intp)
         frequency = np.concatenate(counts, dtype=np.float64)
         weights = np.repeat(factors, [len(count) for count in counts])
+        if eligible is not None:
+            kept = np.flatnonzero(eligible.take(rows))
+            rows, frequency, weights = rows.take(kept), frequency.take(kept), weights.take(kept)
         weights *= frequency
         frequency += self._norms.take(rows)
         weights /= frequency
-        if eligible is not None:
-            weights *= eligible.take(rows)
-        scores = np.bincount(rows, weights)
+        scores = np.bincount(rows, weights, len(self._alive))
         best = np.flatnonzero(scores >= self._floor(scores, holders, depth))
         return best, scores[best], holders
 

@@ -41,7 +41,8 @@ class Segment(NamedTuple):
     @classmethod
     def merged(cls, parts: Sequence["Segment"]) -> "Segment":
         """One segment for segments of rising rows. Each posting is copied straight to its place."""
-        terms = np.unique(np.concatenate([part.terms for part in parts]))
+        terms = np.sort(np.concatenate([part.terms for part in parts]))
+        terms = terms[np.diff(terms, prepend=-1) > 0]  # np.unique hashes, which is far slower
         places = [terms.searchsorted(part.terms) for part in parts]
         starts = np.zeros(len(terms) + 1, np.int64)
         for part, at in zip(parts, places, strict=True):
