@@ -10,10 +10,19 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from langchain_chroma import Chroma
-from langchain_classic.retrievers import EnsembleRetriever, MultiVectorRetriever
+from langchain_classic.retrievers import (
+    ContextualCompressionRetriever,
+    EnsembleRetriever,
+    MultiQueryRetriever,
+    MultiVectorRetriever,
+)
+from langchain_classic.retrievers.document_compressors import EmbeddingsFilter
 from langchain_community.retrievers import BM25Retriever
+from langchain_community.vectorstores import FAISS
 from langchain_core.documents import Document
-from langchain_core.runnables import ConfigurableField, RunnableLambda
+from langchain_core.language_models import FakeListLLM
+from langchain_core.retrievers import BaseRetriever
+from langchain_core.runnables import ConfigurableField, RunnableBranch, RunnableLambda
 from langchain_core.stores import InMemoryStore
 from langchain_core.vectorstores import InMemoryVectorStore
 from llama_index.core import StorageContext, VectorStoreIndex
@@ -210,6 +219,17 @@ def test_empty_corpora():
     assert hybrid(*legs).invoke("pump", filter={"team": "red"}) == []
 
 
+class Holder(BaseRetriever):
+    _inner: object
+
+    def __init__(self, inner):
+        super().__init__()
+        self._inner = inner
+
+    def _get_relevant_documents(self, query, *, run_manager):
+        return self._inner.invoke(query)
+
+
 def red_chroma():
     return chroma(P, search_kwargs={"filter": {"team": "red"}})
 
@@ -231,6 +251,8 @@ FILTERED_LEGS = {
         .configurable_fields(search_kwargs=ConfigurableField("s"))
         .bind(filter={"team": "red"})
     ),
+    "in_a_branch": lambda: RunnableBranch((bool, red_chroma()), red_chroma()),
+    "in_a_private_attribute": lambda: Holder(red_chroma()),
     "recursive": lambda: RecursiveRetriever("v", {"v": llama_simple(P, filters=RED)}),
 }
 
@@ -287,6 +309,19 @@ def test_different_filters_inside_a_leg_are_not_anded():
     assert len(hybrid(both).invoke("pump")) == 3
     with pytest.raises(FilterError, match="inside it carry different filters"):
         hybrid(both, fixed(*P))
+
+
+def test_a_filter_on_a_fallback_alone_is_not_put_on_the_first_choice():
+    leg = chroma(P).with_fallbacks([red_chroma()])
+    assert len(hybrid(leg).invoke("pump")) == 3
+    assert ids(hybrid(leg, fixed(*P), filter={"team": "red"}).invoke("pump")) == ["a"]
+
+
+def test_a_retriever_that_is_swapped_in_later_binds_too():
+    inner = EnsembleRetriever(retrievers=[chroma(P)])
+    retriever = hybrid(inner, fixed(*P))
+    inner.retrievers = [red_chroma()]
+    assert ids(retriever.invoke("pump")) == ["a"]
 
 
 def test_a_filter_on_summaries_is_not_put_on_their_documents():
@@ -378,6 +413,9 @@ def test_an_unknown_retriever_is_asked_for_more():
     [
         lambda documents: chroma(documents).with_retry(),
         lambda documents: BM25Retriever.from_documents(documents) | list,
+        lambda documents: MultiQueryRetriever.from_llm(
+            in_memory(documents), FakeListLLM(responses=["pump"])
+        ),
         lambda documents: EnsembleRetriever(retrievers=[in_memory(documents)]),
         lambda documents: QueryFusionRetriever(
             [llama_bm25(documents)], MockLLM(), num_queries=1, use_async=False
@@ -387,6 +425,20 @@ def test_an_unknown_retriever_is_asked_for_more():
 def test_depth_reaches_a_retriever_inside_another(wrap):
     leg = wrap([Document(f"pump part{n}", id=str(n)) for n in range(30)])
     assert [len(hybrid(leg, depth=depth).search("pump").pool) for depth in (20, 100)] == [20, 30]
+
+
+def test_a_compressor_is_not_given_more_to_read():
+    inner = in_memory(P, search_kwargs={"k": 1})
+    compressor = EmbeddingsFilter(embeddings=WordEmbeddings())
+    leg = ContextualCompressionRetriever(base_retriever=inner, base_compressor=compressor)
+    assert len(hybrid(leg).invoke("pump")) == 1
+
+
+def test_faiss_filters_more_than_its_default_of_twenty():
+    documents = [Document(f"pump part{n}", id=str(n), metadata={"n": n % 2}) for n in range(80)]
+    store = FAISS.from_documents(documents, WordEmbeddings())
+    leg = store.as_retriever(search_kwargs={"filter": {"n": 0}})
+    assert len(hybrid(leg).search("pump").pool) == 40
 
 
 def test_a_wrapped_bm25_is_not_padded():

@@ -97,6 +97,9 @@ def test_tables(docs, search):
     [
         "Question,Answer,Category\nA gasket?,Yes,Parts\nAnother gasket?,No,Content\n",
         "Parts, March\n\nname,notes,year\ngasket,red,2020\ngasket,blue,2021\n",
+        "Exported on,2024-01-01\ntext,team\ngasket,red\ngasket,blue\n",
+        "My export\nname,notes\ngasket,\ngasket,\n",
+        "word\ngasket\ngaskets\ntitle\n",
         "name,notes,extra\ngasket,one\ngasket,two\n",
         "sentence\na gasket; or two\nno gasket\nthird\n",
         "question;answer\nA gasket, a seal, or both?;Yes, both\nWhich gasket, then?;Red, or blue\n",

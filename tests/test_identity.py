@@ -6,7 +6,7 @@ from langchain_core.documents import Document
 from langchain_core.runnables import RunnableLambda
 from llama_index.core import Document as SourceDocument
 from llama_index.core.node_parser import SentenceSplitter
-from llama_index.core.schema import NodeWithScore, TextNode
+from llama_index.core.schema import NodeRelationship, NodeWithScore, RelatedNodeInfo, TextNode
 from support import fixed, fused, ids, notes
 
 from hybrid_rrf import PlaceKeys, assign_ids, merge_adjacent
@@ -165,6 +165,20 @@ def test_neighbours_stay_apart_in_fusion_and_join_afterwards():
 )
 def test_what_is_not_a_neighbour(second):
     assert len(merge_adjacent([piece("a", 0, 15), second])) == 2
+
+
+def test_chunks_join_across_a_blank_line_and_whatever_their_own_labels():
+    second = piece("b", 16, 31, start_index=19, chunk_id="m-1")
+    assert len(merge_adjacent([piece("a", 0, 15, chunk_id="m-0"), second])) == 1
+
+
+def test_nodes_of_different_parents_stay_apart():
+    first, second = (
+        TextNode(text=TEXT[start:end], start_char_idx=start, metadata={"file_path": "m"})
+        for start, end in ((0, 15), (16, 31))
+    )
+    second.relationships[NodeRelationship.PARENT] = RelatedNodeInfo(node_id="section")
+    assert len(merge_adjacent([first, second])) == 2
 
 
 def test_a_gap_that_could_be_a_word_is_not_bridged():

@@ -5,7 +5,7 @@ import pytest
 from support import ids
 
 from hybrid_rrf import HybridIndex
-from hybrid_rrf.index.analysis import Analyzer, script_of
+from hybrid_rrf.index.analysis import VERSION, Analyzer, script_of
 
 CORPUS = [
     "Replace the Gasket.", "seal K-7", "seal K-9", "written in C++", "written in C",
@@ -59,6 +59,21 @@ def test_accents_hide_neither_a_word_nor_its_ending(language, text, queries):
     index = HybridIndex(embedding=None, language=language)
     index.upsert([text])
     assert all(index.search(query) for query in queries)
+
+
+def test_a_whole_code_outweighs_its_parts():
+    index = HybridIndex(embedding=None)
+    whole = "requires 0.5.4 " + " ".join(f"word{n}" for n in range(60))
+    index.upsert([whole, "0 5 4 " * 3, *["pump seal " * 10] * 5])
+    assert index.search("0.5.4")[0].text == whole
+
+
+def test_terms_change_only_with_the_analysis_version():
+    terms = Analyzer().document("fs.readFile opens the Café's 水泵")
+    assert (VERSION, " ".join(terms)) == (
+        1,
+        "fs.readfile fs readfil read file open ~the cafe 水泵 水 泵 ^fs.readfile @Latin",
+    )
 
 
 def test_stop_words_alone_do_not_make_a_hit(mixed):

@@ -27,7 +27,7 @@ def takes(thing: Any, method: str, argument: str) -> bool:
     return callable(function) and argument in inspect.signature(function).parameters
 
 
-def altered(retriever: Any, **changes: Any) -> Any:
+def altered(retriever: Any, /, **changes: Any) -> Any:
     """A shallow copy with other attributes, so that calls from many threads never meet."""
     clone = copy.copy(retriever)
     vars(clone).update(changes)

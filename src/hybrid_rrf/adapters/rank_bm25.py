@@ -46,9 +46,11 @@ class RankBM25Leg(Leg):
         )
 
     def deepened(self, count: int) -> Any:
-        """For a retriever that holds this one. Ours does not pad its list with non-matches."""
+        """Our class, unless this is a subclass: it does not pad its list with non-matches."""
         from hybrid_rrf.langchain.rank_bm25 import RankBM25Retriever
 
+        if type(self._retriever).__module__ not in _OWNERS:
+            return None
         return RankBM25Retriever.model_construct(**vars(self._retriever) | {"k": count})
 
     def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:

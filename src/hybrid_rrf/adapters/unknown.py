@@ -1,9 +1,17 @@
 """A retriever that we know only by the attributes that its kind usually has."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from hybrid_rrf.adapters.holders import (
+    finds_hits,
+    held_legs,
+    is_retriever,
+    parts_of,
+    state_of,
+    swapped,
+)
 from hybrid_rrf.adapters.inspection import (
     OwnFilters,
     altered,
@@ -12,8 +20,6 @@ from hybrid_rrf.adapters.inspection import (
     read_filter,
     takes,
 )
-from hybrid_rrf.adapters.registry import LLAMA_RETRIEVER, RUNNABLE, adapt
-from hybrid_rrf.core.chunks import is_a
 from hybrid_rrf.core.filters import all_of
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, widen
 
@@ -24,7 +30,8 @@ _MOST_TO_ASK = 10_000
 _COUNTS = ("k", "top_k", "similarity_top_k", "_similarity_top_k", "_top_k")
 _FILTERS = ("filter", "filters", "_filters")
 _ARGUMENTS = ("search_kwargs", "kwargs", "_kwargs")
-_RETRIEVERS = (("langchain_core.retrievers", "BaseRetriever"), LLAMA_RETRIEVER)
+# A compressor may call a model for every hit, and auto-merging would merge ever more of them.
+_NOT_DEEPENED = frozenset({"base_compressor", "_simple_ratio_thresh"})
 
 
 class UnknownLeg(Leg):
@@ -33,15 +40,12 @@ class UnknownLeg(Leg):
     def __init__(self, retriever: Any) -> None:
         self.retriever = retriever
         # A chain's other steps are searched too, but a model's `top_k` is not a number of hits.
-        self._retrieves = any(is_a(retriever, *kind) for kind in _RETRIEVERS)
-        self._held = [
-            (name, part, adapt(part))
-            for name, part in _parts(retriever)
-            if not _leads_to(part, retriever, set())
-        ]
+        self._retrieves = is_retriever(retriever)
+        self._legs = held_legs(retriever)
+        self._is_leaf = not self._legs
 
     def own_filters(self) -> OwnFilters:
-        state = vars(self.retriever)
+        state = state_of(self.retriever)
         found: OwnFilters = []
         for name in _ARGUMENTS:
             if name in state:
@@ -50,21 +54,20 @@ class UnknownLeg(Leg):
             if state.get(name):
                 found += read_filter(state[name])
         if found and "docstore" in state and "child_splitter" not in state:
-            about = "it is on stand-ins, such as summaries, for what the leg returns"
-            return [OpaqueFilter(about, partial(is_within, own)) for own in found]
-        return found + self._held_filters() if self._held else found
+            return _opaque("it is on stand-ins, such as summaries, for what the leg returns", found)
+        return found if self._is_leaf else found + self._held_filters()
 
     def deepened(self, count: int) -> Any:
         """A copy that returns `count` hits, or the retriever itself if it has no such setting."""
         state = vars(self.retriever)
         changes = _counts(state, count) if self._retrieves else {}
-        if "k" in (state.get("kwargs") or ()):
+        if isinstance(state.get("kwargs"), dict) and "k" in state["kwargs"]:
             changes["kwargs"] = state["kwargs"] | {"k": count}
-        if "base_compressor" not in state:  # which may call a model for every hit
-            for name, part, leg in self._held:
-                deeper = getattr(leg, "deepened", None) or UnknownLeg(part).deepened
-                if (new := deeper(count)) is not part:
-                    changes[name] = _swapped(changes.get(name, state[name]), part, new)
+        if not self._is_leaf and _NOT_DEEPENED.isdisjoint(state):
+            for name, part, leg in self._held():
+                new = leg.deepened(count) or UnknownLeg(part).deepened(count)
+                if new is not part and name in state:
+                    changes[name] = swapped(changes.get(name, state[name]), part, new)
         return altered(self.retriever, **changes) if changes else self.retriever
 
     def filter_afterwards(
@@ -87,12 +90,29 @@ class UnknownLeg(Leg):
         ranking.notes = [FILTERED_AFTERWARDS]
         return ranking
 
+    def _held(self) -> list[tuple[str, Any, Leg]]:
+        """Looked up anew, since users swap the retrievers inside one between calls."""
+        if [id(part) for _, part in parts_of(self.retriever)] != [id(p) for _, p, _ in self._legs]:
+            self._legs = held_legs(self.retriever)
+        return self._legs
+
     def _held_filters(self) -> OwnFilters:
-        carried = [leg.own_filters() for *_, leg in self._held]
+        """A filter is the leg's own only if it binds every retriever inside, whichever is asked."""
+        carried = [leg.own_filters() for _, part, leg in self._held() if finds_hits(part)]
+        if "_vector_store" in vars(self.retriever):
+            carried.append([])  # it searches a store of its own as well
+        found = [where for own in carried for where in own]
         readable = {all_of(*(f for f in own if not isinstance(f, OpaqueFilter))) for own in carried}
-        if len(readable - {None}) > 1:
-            return [OpaqueFilter("the retrievers inside it carry different filters")]
-        return [where for own in carried for where in own]
+        if len(readable) < 2:
+            return found
+        return _opaque("the retrievers inside it carry different filters", found)
+
+
+def _opaque(reason: str, filters: OwnFilters) -> OwnFilters:
+    return [
+        own if isinstance(own, OpaqueFilter) else OpaqueFilter(reason, partial(is_within, own))
+        for own in filters
+    ]
 
 
 def _counts(state: dict[str, Any], count: int) -> dict[str, Any]:
@@ -108,27 +128,3 @@ def _counts(state: dict[str, Any], count: int) -> dict[str, Any]:
         ):
             arguments["fetch_k"] = max(arguments.get("fetch_k", 0), 2 * count)
     return changes
-
-
-def _parts(holder: Any) -> Iterator[tuple[str, Any]]:
-    """The runnables and retrievers in an object's attributes, alone or in a list or dict."""
-    for name, value in vars(holder).items():
-        values = value.values() if isinstance(value, dict) else value
-        for part in values if isinstance(value, dict | list | tuple) else [value]:
-            if not (is_a(part, *RUNNABLE) or is_a(part, *LLAMA_RETRIEVER)):
-                break  # a list of documents can be long
-            yield name, part
-
-
-def _leads_to(part: Any, holder: Any, seen: set[int]) -> bool:
-    seen.add(id(part))
-    inner = (other for _, other in _parts(part) if id(other) not in seen)
-    return part is holder or any(_leads_to(other, holder, seen) for other in inner)
-
-
-def _swapped(value: Any, old: Any, new: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: new if part is old else part for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [new if part is old else part for part in value]
-    return new if value is old else value

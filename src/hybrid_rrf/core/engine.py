@@ -75,16 +75,10 @@ class Engine:
         call = call or Call()
         where = all_of(self.standing_filter(), parse_filter(filter))
         depths = {name: max(self.depths[name], k) for name in self.active}
-        common = (
-            where,
-            call.bundle,
-            call.loop,
-            self.timeout,
-            self.on_error,
-            call.traced,
-            call.shared,
-        )
-        calls = {n: (leg, Request(query, depths[n], *common)) for n, leg in self.active.items()}
+        calls = {
+            name: (leg, self._request(query, depths[name], where, call))
+            for name, leg in self.active.items()
+        }
         rankings, seconds, failures = run_legs(
             calls, self.timeout, call.observe, self.settings.auto
         )
@@ -148,6 +142,19 @@ class Engine:
                         f"({opaque.description}). {_REMEDY}"
                     )
         return where
+
+    def _request(self, query: str, depth: int, where: Filter | None, call: Call) -> Request:
+        return Request(
+            query,
+            depth,
+            where,
+            bundle=call.bundle,
+            loop=call.loop,
+            timeout=self.timeout,
+            on_error=self.on_error,
+            traced=call.traced,
+            shared=call.shared,
+        )
 
 
 def check_query(query: Any) -> None:

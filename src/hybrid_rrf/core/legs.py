@@ -174,6 +174,10 @@ class Leg:
         """What the user has restricted this leg to."""
         return ()
 
+    def deepened(self, count: int) -> Any:
+        """For a retriever that holds this one: a copy that returns `count` hits, if it has one."""
+        return None
+
     def prepare(self, queries: Sequence[str]) -> Sequence[dict[Any, Any]]:
         """Do the work that a batch can share. Each dict joins one query's `Request.shared`."""
         return [{} for _ in queries]

@@ -1,5 +1,6 @@
 """Join chunks that stood side by side in their source."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,6 +15,7 @@ T = TypeVar("T")
 # Splitters strip the space between chunks, which is at most a blank line with Windows line ends.
 # Within a sentence, so wide a gap could be a word.
 _GAP_AFTER_SENTENCE, _GAP = 4, 2
+_OF_ONE_CHUNK = re.compile(r"(?i)chunk|hash|^_?(uu)?id$")
 
 
 def merge_adjacent(results: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -> list[T]:
@@ -48,7 +50,10 @@ def _section(chunk: Chunk, keys: PlaceKeys) -> Any:
     labels = [
         (key, value)
         for key, value in chunk.metadata.items()
-        if isinstance(value, str) and value != chunk.id and key not in skipped
+        if isinstance(value, str)
+        and value != chunk.id
+        and key not in skipped
+        and not _OF_ONE_CHUNK.search(str(key))
     ]
     return sorted(labels), chunk.linked(PARENT) or chunk.linked(SOURCE)
 
@@ -61,8 +66,8 @@ def _runs(members: list[tuple[int, int]], chunks: list[Chunk]) -> list[tuple[int
             run_start, run_text, positions = runs[-1]
             overlap = run_text[start - run_start :]
             gap = start - run_start - len(run_text)
-            # An overlap that reads differently means that the offsets are not of one text.
             widest = _GAP_AFTER_SENTENCE if run_text.endswith(tuple(".!?。")) else _GAP
+            # An overlap that reads differently means that the offsets are not of one text.
             if gap <= widest and overlap[: len(text)] == text[: len(overlap)]:
                 space = " " if gap == 1 else "\n" * gap
                 joined = run_text + space + text[len(overlap) :]

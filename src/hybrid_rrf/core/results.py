@@ -96,8 +96,9 @@ class SearchResult(Sequence[Hit]):
     def _annotate(self, ids: list[str]) -> list[Hit]:
         legs = self.ballot.explain(ids)
         hits, where, totals, rule = [], self.filter, self.ballot.totals, self.ballot.rule
-        for rank, (id_, copies) in enumerate(self._copies(legs).items(), 1):
-            if not all(copies) or (where and not all(where.matches(c.fields) for c in copies)):
+        for rank, (id_, loaded) in enumerate(self._copies(legs).items(), 1):
+            copies = [c for c in loaded if c and (where is None or where.matches(c.fields))]
+            if len(copies) < len(loaded):
                 continue
             chunk, notes = copies[0], self.notes.copy()
             if id_ in self._paired:
@@ -116,7 +117,7 @@ class SearchResult(Sequence[Hit]):
             hits.append(Hit(id_, chunk.text, metadata, chunk.node, None, totals[id_], rank))
         return hits
 
-    def _copies(self, legs: dict[str, dict[str, Any]]) -> dict[str, list[Any]]:
+    def _copies(self, legs: dict[str, dict[str, Any]]) -> dict[str, list[Chunk | None]]:
         """Each id's chunk from each store that returned it, or None; one request a store."""
         copies: dict[str, list[Chunk | None]] = {id_: [] for id_ in legs}
         rankings = self.ballot.rankings

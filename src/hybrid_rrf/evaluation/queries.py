@@ -12,7 +12,15 @@ from typing import Any
 from hybrid_rrf.core.engine import check_query
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter
-from hybrid_rrf.files.tables import DELIMITED, JSON_LINES, FileError, read_rows, read_text, take
+from hybrid_rrf.files.tables import (
+    DELIMITED,
+    JSON_LINES,
+    FileError,
+    column_name,
+    read_rows,
+    read_text,
+    take,
+)
 from hybrid_rrf.index.analysis import codes_in, only_names
 
 ALL = "all"
@@ -20,7 +28,7 @@ _IDS, _TEXTS = ("id", "_id", "query_id", "qid"), ("query", "question", "text")
 _CHUNKS = ("corpus_id", "doc_id")
 _LABELS = ("relevant", "relevant_ids", "relevant_id", *_CHUNKS, "source")
 _TYPES, _GRADES = ("type", "query_type"), ("grade", "score", "relevance")
-_MAX_GRADE = 1000
+_GRADE, _MAX_GRADE = re.compile(r"([+-]?\d+)([.,]0{1,2})?"), 1000
 
 
 @dataclass
@@ -109,8 +117,9 @@ def _read(record: Any, tabular: bool) -> LabelledQuery:
     kind = str(kind or "").strip()
     grade = take(row, _GRADES)
     if tabular:
-        if grade is None and (named := take(row, _CHUNKS)):
-            labels, grade = named, labels  # then the column "relevant" says whether it is
+        judged = "relevant" in map(column_name, names) and _GRADE.fullmatch(labels)
+        if judged and grade is None and (named := take(row, _CHUNKS)):
+            labels, grade = named, labels  # beside a column of ids, "relevant" says whether it is
         kind, where = kind.casefold(), where and json.loads(where)
         labels = json.loads(labels) if labels[0] in "[{" else re.split(r"\s*[,;|\n]\s*", labels)
     if kind == ALL:
@@ -140,12 +149,10 @@ def _graded(labels: Any, grade: Any) -> dict[str, int]:
 
 
 def _grade(value: Any) -> int:
-    if (
-        not re.fullmatch(r"[+-]?\d+([.,]0{1,2})?", str(value))
-        or int(whole := re.split("[.,]", str(value))[0]) > _MAX_GRADE
-    ):
+    match = _GRADE.fullmatch(str(value))
+    if not match or int(match[1]) > _MAX_GRADE:
         raise ValueError(f"the grade {value!r:.40} is not a whole number up to {_MAX_GRADE}.")
-    return int(whole)
+    return int(match[1])
 
 
 def _beir_rows(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -64,8 +64,11 @@ def sync(
 
     stale = indexed - files.keys()
     if stale or any(file.chunks for tag, file in files.items() if tag not in indexed):
-        # Tables can share ids, so all are read again: the first in order keeps an id.
-        read = {tag: file for tag, file in files.items() if tag not in indexed or file.is_table}
+        # Tables can share ids, so if one changed, all are read again: the first keeps an id.
+        again = any(map(_is_table, indexed ^ files.keys()))
+        read = {
+            tag: f for tag, f in files.items() if tag not in indexed or (again and _is_table(tag))
+        }
         replaced = stale | read.keys()
         taken = {id_ for id_, tag in owners.items() if tag not in replaced}
         index.upsert(_tagged(read, taken, warn), replace={FILE_KEY: {"$in": list(replaced)}})
@@ -75,7 +78,6 @@ def sync(
 class _File:
     def __init__(self, path: Path, source: str, text: str) -> None:
         self.path, self.source, self._text, self.version = path, source, text, digest(text)
-        self.is_table = path.suffix.lower() in (*JSON_LINES, *DELIMITED)
 
     @cached_property
     def chunks(self) -> list[Chunk]:
@@ -84,6 +86,10 @@ class _File:
             return checked(chunks)  # one bad record must not fail the write of all the other files
         except ValueError as error:
             raise FileError(self.path, error) from None
+
+
+def _is_table(tag: object) -> bool:
+    return str(tag).rpartition("@")[0].lower().endswith((*JSON_LINES, *DELIMITED))
 
 
 def _tagged(

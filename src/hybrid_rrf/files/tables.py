@@ -114,17 +114,23 @@ def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
         rows = list(islice(reader, _HEADER_WITHIN)) or [[]]
         known = [len({column_name(cell) for cell in row}.intersection(expected)) for row in rows]
         widths = [max((n for n, c in enumerate(row, 1) if c.strip()), default=0) for row in rows]
-        at = _header_row(known, widths)
+        at = _header_row(rows, known, widths)
         alike = sum(len(row) == len(rows[at]) for row in rows) if widths[at] > 1 else 0
         found.append(((known[at], alike, widths[at]), delimiter, at))
     return max(found, key=itemgetter(0))[1:]
 
 
-def _header_row(known: list[int], widths: list[int]) -> int:
+def _header_row(rows: list[list[str]], known: list[int], widths: list[int]) -> int:
     """The first row as wide as the table, for those above it are titles; or one of known names."""
-    usual = median_low([width for width in widths if width] or [0])
-    first = next(at for at, width in enumerate(widths) if width >= usual)
+    filled = [at for at, width in enumerate(widths) if width] or [0]
+    usual = median_low(max(widths[at], min(len(rows[at]), 2)) for at in filled)
+    first = next((at for at in filled if widths[at] >= usual), filled[0])
     named = known.index(max(known))
+    if known[named] != 1:
+        return named if known[named] else first
     # One cell that happens to read "title" or "content" does not make a row of data the header.
-    convincing = known[named] > 1 or named < first or widths[named] > widths[first] or usual == 1
-    return named if known[named] and convincing else first
+    is_title = usual == 1 or any(cell[:1].isdigit() for cell in rows[first])
+    convincing = (
+        named < first or widths[named] > widths[first] or (is_title and named in filled[:2])
+    )
+    return named if convincing else first

@@ -49,6 +49,7 @@ _SEPARATORS = bytes(
 )
 _CACHED_FORMS = 100_000
 _LONGEST_LOOKUP = 3
+_WHOLE_WEIGHT = 10  # in a lookup, 0.5.4 must outweigh a chunk that is full of 0, 5 and 4
 _MAX_TERM = 128  # longer tokens are encoded data; their start is enough to find them by
 
 
@@ -95,7 +96,7 @@ class Analyzer:
         names = [self._term(name) for name in looked_up or codes_in(text)]
         extra = [DEFINES + name for name in names]
         if looked_up and len(terms) > len(names):
-            extra = 3 * extra + 2 * names  # 0.5.4 must outweigh a chunk that is full of 0, 5 and 4
+            extra = _WHOLE_WEIGHT * extra + (_WHOLE_WEIGHT - 1) * names
         return Query((kept or terms) + extra, frozenset(names), bool(looked_up))
 
     def traits(self, text: str) -> list[str]:
@@ -156,7 +157,7 @@ def only_names(text: str) -> list[str]:
     if len(words) > _LONGEST_LOOKUP or any(map(_is_ordinary, words)):
         return []
     tokens = [token for _, token in _TOKEN.findall(" ".join(map(_normal, words)))]
-    return tokens if all(map(_NAME.search, tokens)) else []
+    return tokens if all(map((_NAME if len(tokens) == 1 else _CODE).search, tokens)) else []
 
 
 def script_of(text: str) -> str:

@@ -149,13 +149,13 @@ class HybridIndex:
         """A LangChain retriever over both legs."""
         from hybrid_rrf.langchain import HybridRRFRetriever
 
-        return HybridRRFRetriever(retrievers=dict(self.legs), **with_auto_default(settings))
+        return HybridRRFRetriever._over(self, settings)
 
     def as_llama_index_retriever(self, **settings: Any) -> "llama_index.HybridRRFRetriever":
         """A LlamaIndex retriever over both legs."""
         from hybrid_rrf.llama_index import HybridRRFRetriever
 
-        return HybridRRFRetriever(retrievers=dict(self.legs), **with_auto_default(settings))
+        return HybridRRFRetriever._over(self, settings)
 
     def as_document_index(self) -> "langchain.HybridDocumentIndex":
         """The index as a destination for LangChain's indexing API."""

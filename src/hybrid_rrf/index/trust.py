@@ -30,7 +30,7 @@ def lexical_trust(
 ) -> Trust:
     """More if the best hit holds one of the query's identifiers, less if it holds few terms."""
     if any(name in held for name in names):
-        return _EXACT_LOOKUP if is_lookup else _EXACT_MATCH
+        return _EXACT_LOOKUP if is_lookup and all(name in held for name in names) else _EXACT_MATCH
     asked = {term for term in terms if not str(term).startswith(DEFINES)}
     coverage = len(asked.intersection(held)) / len(asked) if asked else 1
     return Trust(min(1, coverage / _ENOUGH_COVERAGE) ** 2)
