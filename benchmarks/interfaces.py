@@ -67,12 +67,12 @@ def calls(index, corpus):
 
 
 def threads(name, search, queries):
-    for count in (1, 2):
+    for count, label in ((1, "one thread"), (2, "two threads")):
         with ThreadPoolExecutor(count) as pool:
             parts = [queries[start::count] for start in range(count)]
             work = partial(pool.map, lambda part: [len(search(query)) for query in part], parts)
             yield (
-                f"a query, {count} threads, {name}",
+                f"a query, {label}, {name}",
                 typical(lambda w=work: list(w()), 3) / len(queries),
             )
 

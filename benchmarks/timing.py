@@ -21,7 +21,21 @@ def seconds(work):
 
 
 def latency(search, queries, budget=15):
-    """The median and 95th percentile in ms. Five queries warm up, and none is asked twice."""
+    """The median and 95th percentile in ms."""
+    return _summary(_times(search, queries, budget))
+
+
+def side_by_side(searches, queries, budget=15, turns=10):
+    """The `latency` of each search. They take turns, so that a busy machine slows them alike."""
+    times = [[] for _ in searches]
+    for turn in range(turns):
+        for search, its_times in zip(searches, times, strict=True):
+            its_times += _times(search, queries[turn::turns], budget / turns)
+    return [_summary(its_times) for its_times in times]
+
+
+def _times(search, queries, budget):
+    """Five queries warm up, and none is asked twice."""
     times = []
     for query in queries[:5]:
         search(query)
@@ -32,11 +46,19 @@ def latency(search, queries, budget=15):
         times.append(perf_counter() - started)
         if started > deadline:
             break
+    return times
+
+
+def _summary(times):
     return tuple(np.percentile(times, [50, 95]) * 1000)
 
 
 def shown(times):
-    return "-" if times is None else "{:.3g} ({:.3g})".format(*times)
+    return "-" if times is None else "{} ({})".format(*map(_rounded, times))
+
+
+def _rounded(time):
+    return f"{time:.3g}" if time < 999 else f"{time:,.0f}"
 
 
 def peak_megabytes(reset=False):

@@ -11,40 +11,32 @@ from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 from llama_index.core.retrievers import BaseRetriever as LlamaRetriever
 from llama_index.core.schema import NodeWithScore, TextNode
-from timing import latency, seconds, shown
+from timing import seconds, shown, side_by_side
 
 from hybrid_rrf import HybridIndex, HybridRRFRetriever, llama_index
 
 
-def row(what, theirs, ours):
-    return [what, shown(theirs), shown(ours), f"{theirs[0] / ours[0]:.1f}"]
+def row(what, theirs, ours, queries):
+    slow, fast = side_by_side([theirs, ours], queries)
+    return [what, shown(slow), shown(fast), f"{slow[0] / fast[0]:.1f}"]
 
 
 def on_chroma(corpus):
     legs, queries = systems.langchain_legs(corpus), corpus.queries
-    store = legs[1].vectorstore
-    ensemble = latency(systems.ensemble_of(legs), queries)
+    store, ensemble = legs[1].vectorstore, systems.ensemble_of(legs)
     wrapper = systems.invoking(HybridRRFRetriever(retrievers=legs))
-    yield row(
-        "wrapper on rank-bm25 and Chroma / `EnsembleRetriever`", ensemble, latency(wrapper, queries)
-    )
+    yield row("wrapper on rank-bm25 and Chroma / `EnsembleRetriever`", ensemble, wrapper, queries)
 
     print(f"Attaching to the collection: {seconds(lambda: HybridIndex.from_chroma(store)):.1f} s")
     attached = HybridRRFRetriever.from_chroma(store)
-    yield row(
-        "`from_chroma` / `EnsembleRetriever`",
-        ensemble,
-        latency(systems.invoking(attached), queries),
-    )
+    yield row("`from_chroma` / `EnsembleRetriever`", ensemble, systems.invoking(attached), queries)
     for share, where in (("10%", ("tenth", "==", "t7")), ("0.1%", ("thousandth", "==", "m7"))):
         options = {"n_results": systems.DEPTH, "where": systems.as_dict(where)}
-        own = latency(
-            lambda q, o=options: store._collection.query([corpus.vector_of[q]], **o), queries, 5
-        )
         yield row(
             f"`from_chroma` / Chroma's own query, {share} pass",
-            own,
-            latency(systems.invoking(attached, where), queries),
+            lambda query, o=options: store._collection.query([corpus.vector_of[query]], **o),
+            systems.invoking(attached, where),
+            queries,
         )
 
 
@@ -73,11 +65,7 @@ def on_instant_legs(corpus):
         for rows in lists
     ]
     ours = systems.invoking(HybridRRFRetriever(retrievers=legs))
-    yield row(
-        "two instant legs / `EnsembleRetriever`",
-        latency(systems.ensemble_of(legs), queries),
-        latency(ours, queries),
-    )
+    yield row("two instant legs / `EnsembleRetriever`", systems.ensemble_of(legs), ours, queries)
     legs = [
         LlamaInstant(
             [
@@ -89,12 +77,8 @@ def on_instant_legs(corpus):
         )
         for rows in lists
     ]
-    ours = latency(llama_index.HybridRRFRetriever(legs).retrieve, queries)
-    yield row(
-        "two instant legs / `QueryFusionRetriever`",
-        latency(systems.query_fusion(legs), queries),
-        ours,
-    )
+    theirs, ours = systems.query_fusion(legs), llama_index.HybridRRFRetriever(legs).retrieve
+    yield row("two instant legs / `QueryFusionRetriever`", theirs, ours, queries)
 
 
 def chroma_default_way():
