@@ -12,6 +12,7 @@ from timing import apart
 from hybrid_rrf import HybridRRFRetriever, llama_index
 from hybrid_rrf.evaluation.metrics import Judge
 from hybrid_rrf.evaluation.queries import load_queries
+from hybrid_rrf.langchain import RankBM25Retriever
 
 
 def searches(corpus, folder, peers):
@@ -24,6 +25,8 @@ def searches(corpus, folder, peers):
         )
         wrapper = llama_index.HybridRRFRetriever(legs)
         yield "our LlamaIndex class on its legs", lambda q: [n.node_id for n in wrapper.retrieve(q)]
+        analysed = [RankBM25Retriever.from_documents(legs[0].docs), legs[1]]
+        yield "the same with `RankBM25Retriever`", systems.invoking(HybridRRFRetriever(analysed))
         fusion = systems.llama_index(corpus, folder)
         yield "LlamaIndex RRF", fusion(None)
         yield "LlamaIndex score fusion", fusion(None, "relative_score")
