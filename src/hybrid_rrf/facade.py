@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import MISSING, fields
 from operator import itemgetter
 from typing import Any, Self
 
@@ -11,7 +12,8 @@ from hybrid_rrf.core.engine import Engine
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.settings import SETTING_NAMES, Settings
 
-OPTIONS = (*SETTING_NAMES, "filter", "share_filters", "id_key", "place_keys", "timeout", "on_error")
+# Every argument of a retriever but its legs, with its default.
+OPTIONS = vars(Settings()) | {f.name: f.default for f in fields(Engine) if f.default is not MISSING}
 _read_options = itemgetter(*OPTIONS)
 _INDEX_OPTIONS = ("language", "k1", "b")
 

@@ -29,10 +29,7 @@ class LangChainLeg(UnknownLeg):
         self.has_async &= not self._takes_k or takes(retriever, _ASYNC_SEARCH, "k")
 
     def search(self, request: Request) -> Ranking:
-        deepens = request.filter is not None and (
-            self._takes_k or self.deepened(1) is not self.retriever
-        )
-        return self.filter_afterwards(partial(self._fetch, request), request, deepens)
+        return self.filter_afterwards(partial(self._fetch, request), request, self._takes_k)
 
     def ask(self, retriever: Any, request: Request, **arguments: Any) -> Ranking:
         """Call a retriever. The run's config reaches it through LangChain's context variable."""

@@ -24,10 +24,9 @@ class LlamaIndexLeg(UnknownLeg):
             self.has_async = False
 
     def search(self, request: Request) -> Ranking:
-        deepens = request.filter is not None and self.deepened(1) is not self.retriever
         bundle = bundle_of(request)
         return self.filter_afterwards(
-            lambda count: self.ask(self.deepened(count), bundle, request), request, deepens
+            lambda count: self.ask(self.deepened(count), bundle, request), request
         )
 
     def own_filters(self) -> OwnFilters:

@@ -20,8 +20,7 @@ from hybrid_rrf.adapters.inspection import (
     read_filter,
     takes,
 )
-from hybrid_rrf.core.filters import all_of
-from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, widen
+from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, shareable, widen
 
 FILTERED_AFTERWARDS = (
     "this leg could only be filtered afterwards, so it may have missed eligible chunks."
@@ -71,7 +70,7 @@ class UnknownLeg(Leg):
         return altered(self.retriever, **changes) if changes else self.retriever
 
     def filter_afterwards(
-        self, fetch: Callable[[int], Ranking], request: Request, deepens: bool
+        self, fetch: Callable[[int], Ranking], request: Request, takes_count: bool = False
     ) -> Ranking:
         """Ask for more until enough hits are eligible, and say that some may be missing."""
         if request.filter is None:
@@ -86,6 +85,7 @@ class UnknownLeg(Leg):
                     raise
             return answers[-1]
 
+        deepens = takes_count or self.deepened(1) is not self.retriever
         ranking = widen(attempt, request, _MOST_TO_ASK if deepens else 0)
         ranking.notes = [FILTERED_AFTERWARDS]
         return ranking
@@ -102,8 +102,7 @@ class UnknownLeg(Leg):
         if "_vector_store" in vars(self.retriever):
             carried.append([])  # it searches a store of its own as well
         found = [where for own in carried for where in own]
-        readable = {all_of(*(f for f in own if not isinstance(f, OpaqueFilter))) for own in carried}
-        if len(readable) < 2:
+        if len(set(map(shareable, carried))) < 2:
             return found
         return _opaque("the retrievers inside it carry different filters", found)
 

@@ -11,7 +11,7 @@ from hybrid_rrf.core.errors import FilterError, leg_failure
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, all_of
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
-from hybrid_rrf.core.legs import Leg, OpaqueFilter, Request
+from hybrid_rrf.core.legs import Leg, OpaqueFilter, Request, shareable
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.running import Observer, run_legs, unobserved
 from hybrid_rrf.core.settings import Settings, check_count, is_number
@@ -126,11 +126,7 @@ class Engine:
         carried = {name: found for name, leg in self.legs.items() if (found := leg.own_filters())}
         if not carried:
             return own
-        readable = {
-            name: where
-            for name, found in carried.items()
-            if (where := all_of(*(f for f in found if not isinstance(f, OpaqueFilter))))
-        }
+        readable = {name: where for name, found in carried.items() if (where := shareable(found))}
         if len(set(readable.values())) > 1:
             raise FilterError(f"The legs {list(readable)} carry different filters. {_REMEDY}")
         where = all_of(own, *readable.values())

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
-from math import fsum
+from math import fsum, inf
 from typing import Any
 
 from hybrid_rrf.core.settings import DEFAULT_C, PerLeg, Settings
@@ -42,7 +42,7 @@ def tally(legs: Sequence[tuple[Sequence[str], Votes]]) -> Totals:
 
 def best_first(totals: Totals, k: int | None = None) -> list[str]:
     """The ids by falling score, and by rising id among equals."""
-    least = sorted(totals.values())[-k] if k is not None and k < len(totals) else 0
+    least = sorted(totals.values())[-k] if k is not None and k < len(totals) else -inf
     ids = [id_ for id_, total in totals.items() if total >= least]
     return sorted(sorted(ids), key=totals.__getitem__, reverse=True)[:k]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 from hybrid_rrf.core.chunks import Chunk, to_chunk
-from hybrid_rrf.core.filters import Filter
+from hybrid_rrf.core.filters import Filter, all_of
 from hybrid_rrf.core.threads import when_abandoned
 
 T = TypeVar("T")
@@ -154,6 +154,11 @@ class OpaqueFilter:
     description: str
     # Whether a filter that binds every leg already excludes all that this one does.
     follows_from: Callable[[Filter], bool] = lambda _: False
+
+
+def shareable(filters: Iterable[Filter | OpaqueFilter]) -> Filter | None:
+    """Those of a leg's own filters that can be put on other legs, as one."""
+    return all_of(*(where for where in filters if not isinstance(where, OpaqueFilter)))
 
 
 class Leg:

@@ -14,7 +14,7 @@ from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.files.tables import (
     DELIMITED,
-    JSON_LINES,
+    TABLES,
     FileError,
     column_name,
     read_rows,
@@ -51,7 +51,7 @@ def load_queries(source: str | os.PathLike[str] | Iterable[Any]) -> list[Labelle
         rows: Iterable[tuple[int, Any]] = enumerate(source, 1)  # type: ignore[arg-type]
     elif path.is_dir():
         path, rows = path / "queries.jsonl", _beir_rows(path)
-    elif path.suffix.lower() in (*JSON_LINES, *DELIMITED):
+    elif path.suffix.lower() in TABLES:
         rows = read_rows(path, read_text(path), (*_IDS, *_TEXTS, *_LABELS, *_TYPES))
     else:
         raise FileError(path, "queries are read from .jsonl, .csv or .tsv, or a BEIR folder.")

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.files.tables import DELIMITED, JSON_LINES, FileError, column_name, read_rows, take
+from hybrid_rrf.files.tables import DELIMITED, TABLES, FileError, column_name, read_rows, take
 
 MARKDOWN, PLAIN = (".md", ".markdown", ".mdx"), (".txt", ".rst")
-SUFFIXES = (*MARKDOWN, *PLAIN, *JSON_LINES, *DELIMITED)
+SUFFIXES = (*MARKDOWN, *PLAIN, *TABLES)
 # In characters. The largest is about what the default model reads of a text.
 _CHUNK_SIZE = (300, 1000)
 _IDS, _TITLES, _TEXTS = ("id", "_id"), ("title",), ("text", "content", "page_content", "body")

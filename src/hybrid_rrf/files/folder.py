@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.files.documents import SUFFIXES, read_chunks
-from hybrid_rrf.files.tables import DELIMITED, JSON_LINES, FileError, read_text
+from hybrid_rrf.files.tables import TABLES, FileError, read_text
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.records import checked
 from hybrid_rrf.index.stores.database import is_index
@@ -50,13 +50,12 @@ def sync(
                 file = _File(path, source, read_text(path))
                 tag = f"{prefix}{source}@{file.version}"
                 if tag not in indexed:
-                    _ = file.chunks
+                    _ = file.chunks  # a file that cannot be parsed fails here, and is skipped
                 files[tag] = file
         except FileError as error:
             had_chunks = any(str(tag).startswith(f"{prefix}{source}@") for tag in indexed)
-            warn(
-                f"Skipped {error}" + had_chunks * " Its chunks leave the index until it is mended."
-            )
+            loss = " Its chunks leave the index until it is mended." if had_chunks else ""
+            warn(f"Skipped {error}{loss}")
     if not files:  # perhaps a drive that is not mounted
         raise ValueError(
             f"{root} is not an index, and has no readable file ({', '.join(SUFFIXES)})."
@@ -89,7 +88,7 @@ class _File:
 
 
 def _is_table(tag: object) -> bool:
-    return str(tag).rpartition("@")[0].lower().endswith((*JSON_LINES, *DELIMITED))
+    return str(tag).rpartition("@")[0].lower().endswith(TABLES)
 
 
 def _tagged(

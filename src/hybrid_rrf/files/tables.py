@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice, zip_longest
 from operator import itemgetter
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 MAX_FILE_BYTES = 1_000_000_000
 JSON_LINES, DELIMITED = (".jsonl", ".ndjson"), (".csv", ".tsv")
+TABLES = (*JSON_LINES, *DELIMITED)
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30
 
@@ -42,6 +44,7 @@ def read_text(path: Path) -> str:
     return text
 
 
+@lru_cache(1024)  # every row asks about the same few names, several times
 def column_name(name: str) -> str:
     """A name as we compare it, whatever its case and spacing."""
     return re.sub(r"[\s-]+", "_", name.strip().casefold())

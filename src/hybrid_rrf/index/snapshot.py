@@ -8,6 +8,7 @@ import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import Filter
+from hybrid_rrf.core.fusion import best_first
 from hybrid_rrf.core.legs import Ranking, Request
 from hybrid_rrf.core.threads import Job
 from hybrid_rrf.index.analysis import Analyzer
@@ -167,8 +168,7 @@ class Snapshot:
         best = leaders(scores, depth)
         ids, scores = self.table.ids_of(rows[best].tolist()), scores[best]
         if (scores[1:] == scores[:-1]).any():
-            score_of = dict(zip(ids, scores.tolist(), strict=True))
-            ids = sorted(sorted(ids), key=score_of.__getitem__, reverse=True)
+            ids = best_first(dict(zip(ids, scores.tolist(), strict=True)))
         return Ranking.stored(
             self, ids[:depth], scores[:depth].tolist(), score_kind=kind, filtered=True
         )

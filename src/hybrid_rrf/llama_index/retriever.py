@@ -12,22 +12,13 @@ from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle
 from llama_index_instrumentation import get_dispatcher
 
 from hybrid_rrf.core.engine import Call, Engine
-from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.core.settings import Settings, unpack_settings
+from hybrid_rrf.core.settings import unpack_settings
 from hybrid_rrf.core.threads import off_loop
-from hybrid_rrf.facade import EngineCache, Facade
+from hybrid_rrf.facade import OPTIONS, EngineCache, Facade
 from hybrid_rrf.llama_index.nodes import to_node
 
 _dispatcher = get_dispatcher(__name__)
-_DEFAULTS = vars(Settings()) | {
-    "filter": None,
-    "share_filters": True,
-    "id_key": None,
-    "place_keys": DEFAULT_PLACE_KEYS,
-    "timeout": None,
-    "on_error": "raise",
-}
 
 
 class HybridRRFRetriever(Facade, BaseRetriever):
@@ -51,11 +42,11 @@ class HybridRRFRetriever(Facade, BaseRetriever):
         for name, value in (("k", similarity_top_k), ("filter", filters)):
             if value is not None and settings.setdefault(name, value) is not value:
                 raise TypeError(f"{name} was given under two names. Give one of them.")
-        options = _DEFAULTS | unpack_settings(settings)
-        if unknown := options.keys() - _DEFAULTS.keys():
+        options = OPTIONS | unpack_settings(settings)
+        if unknown := options.keys() - OPTIONS.keys():
             raise TypeError(
                 f"Unknown arguments {sorted(unknown)}. The arguments are retrievers, "
-                f"similarity_top_k, filters, settings, {', '.join(_DEFAULTS)}."
+                f"similarity_top_k, filters, settings, {', '.join(OPTIONS)}."
             )
         super().__init__(callback_manager, object_map, verbose=verbose)
         self.retrievers = retrievers
