@@ -100,6 +100,7 @@ def test_tables(docs, search):
         "Exported on,2024-01-01\ntext,team\ngasket,red\ngasket,blue\n",
         "My export\nname,notes\ngasket,\ngasket,\n",
         "word\ngasket\ngaskets\ntitle\n",
+        "Report,Parts\nExported on,Monday\n\ntitle,text\ngasket,red\ngasket,blue\n",
         "name,notes,extra\ngasket,one\ngasket,two\n",
         "sentence\na gasket; or two\nno gasket\nthird\n",
         "question;answer\nA gasket, a seal, or both?;Yes, both\nWhich gasket, then?;Red, or blue\n",
@@ -108,6 +109,19 @@ def test_tables(docs, search):
 def test_no_row_of_data_is_taken_for_the_header(docs, search, table):
     (docs / "a.csv").write_text(table)
     assert found(search(docs, "gasket")) == ["a.csv#1", "a.csv#2"]
+
+
+def test_two_rows_that_could_be_the_header_are_named(docs, run):
+    (docs / "a.md").write_text(PAGE)
+    (docs / "a.csv").write_text("field,kind\ngasket,part\ntitle,text\nbelt,part\n")
+    warning = run("search", docs, "gasket", "--model", "none").err
+    assert "a.csv: row 1 or row 3 could be the header" in warning
+
+
+def test_the_fence_around_a_pasted_table_is_no_record(docs, run, tmp_path):
+    (docs / "a.csv").write_text(f"```csv\n{TABLE}```\n")
+    run("index", docs, tmp_path / "index", "--model", "none")
+    assert sorted(chunk.id for chunk in HybridIndex(tmp_path / "index")) == ["r1", "r2"]
 
 
 def test_cells(docs, run, search):

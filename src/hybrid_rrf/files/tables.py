@@ -86,7 +86,13 @@ def _json_rows(path: Path, text: str) -> Rows:
 def _csv_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
     if len(text) > csv.field_size_limit():
         csv.field_size_limit(len(text))  # a cell may hold a whole page
-    delimiter, header_at = _find_header(text, expected)
+    delimiter, (header_at, *rivals) = _find_header(text, expected)
+    if rivals:
+        raise FileError(
+            path,
+            f"row {header_at + 1} or row {rivals[0] + 1} could be the header. If it is the first, "
+            "name its columns 'id' and 'text'. If it is the second, put an empty row above it.",
+        )
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
     line = 0
     try:
@@ -100,7 +106,7 @@ def _csv_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
             if any(cells[len(header) :]):
                 problem = f"more cells than the header has. Quote cells that hold {delimiter!r}."
                 raise FileError(path, problem, start)
-            if any(cells) and cells != header:
+            if any(cells) and cells not in (header, ["```"]):  # a fence ends a pasted table
                 yield (
                     start,
                     {name: cell or None for name, cell in zip_longest(header, cells) if name},
@@ -109,31 +115,36 @@ def _csv_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
         raise FileError(path, f"{error}. Check the quotation marks.", line + 1) from None
 
 
-def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
-    """The separator that gives the most expected names, then the most regular rows; and the row."""
+def _find_header(text: str, expected: Collection[str]) -> tuple[str, list[int]]:
+    """The separator with the most expected names, then the most regular rows; and the header."""
     found = []
     for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter, skipinitialspace=True)
         rows = list(islice(reader, _HEADER_WITHIN)) or [[]]
         known = [len({column_name(cell) for cell in row}.intersection(expected)) for row in rows]
         widths = [max((n for n, c in enumerate(row, 1) if c.strip()), default=0) for row in rows]
-        at = _header_row(rows, known, widths)
+        *_, at = headers = _header_rows(rows, known, widths)
         alike = sum(len(row) == len(rows[at]) for row in rows) if widths[at] > 1 else 0
-        found.append(((known[at], alike, widths[at]), delimiter, at))
+        found.append(((known[at], alike, widths[at]), delimiter, headers))
     return max(found, key=itemgetter(0))[1:]
 
 
-def _header_row(rows: list[list[str]], known: list[int], widths: list[int]) -> int:
-    """The first row as wide as the table, for those above it are titles; or one of known names."""
+def _header_rows(rows: list[list[str]], known: list[int], widths: list[int]) -> list[int]:
+    """The first row as wide as the table, for those above it are titles; or one of known names.
+
+    Both, if nothing tells which is the header.
+    """
     filled = [at for at, width in enumerate(widths) if width] or [0]
     usual = median_low(max(widths[at], min(len(rows[at]), 2)) for at in filled)
     first = next((at for at in filled if widths[at] >= usual), filled[0])
     named = known.index(max(known))
-    if known[named] != 1:
-        return named if known[named] else first
+    if known[named] > 1:
+        # Under two rows as wide as itself, "title,text" may be data, or they may be notes.
+        in_table = widths[first:named][-2:] == [widths[named]] * 2
+        return [first, named] if in_table else [named]
     # One cell that happens to read "title" or "content" does not make a row of data the header.
     is_title = usual == 1 or any(cell[:1].isdigit() for cell in rows[first])
     convincing = (
         named < first or widths[named] > widths[first] or (is_title and named in filled[:2])
     )
-    return named if convincing else first
+    return [named if known[named] and convincing else first]
