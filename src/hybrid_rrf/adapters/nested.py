@@ -5,8 +5,8 @@ from typing import Any
 
 from hybrid_rrf.adapters.inspection import OwnFilters, is_stock, read_filter
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.engine import Call
 from hybrid_rrf.core.legs import Leg, Ranking, Request
+from hybrid_rrf.core.pipeline import Call
 
 
 class NestedLeg(Leg):

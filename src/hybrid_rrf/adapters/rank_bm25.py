@@ -9,11 +9,12 @@ import numpy as np
 
 from hybrid_rrf.adapters.inspection import is_stock
 from hybrid_rrf.adapters.scored import best_rows
+from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.threads import ForkSafeLock
-from hybrid_rrf.index.postings import Array, Postings
 from hybrid_rrf.index.trust import lexical_trust
+from hybrid_rrf.lexical.postings import Postings
 
 _OWNERS = ("hybrid_rrf.langchain.rank_bm25", "langchain_community.retrievers.bm25")
 _inverted: WeakKeyDictionary[Any, tuple[Any, Postings, Array]] = WeakKeyDictionary()

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 
 from hybrid_rrf.chroma.where import Where
+from hybrid_rrf.core.arrays import Array, pages, unit
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Ranking, Remote, Request, count_eligible, widen
 from hybrid_rrf.core.stored_nodes import from_flat
-from hybrid_rrf.index.postings import Array
-from hybrid_rrf.index.records import pages
-from hybrid_rrf.index.vectors import unit
 
 PAGE = 5000  # an unpaged read of a large collection fails
 _WIDEST = 16  # times the depth

@@ -6,9 +6,9 @@ from typing import Any
 
 from hybrid_rrf.chroma.reader import PAGE
 from hybrid_rrf.chroma.where import RESERVED_PREFIXES
+from hybrid_rrf.core.arrays import pages
 from hybrid_rrf.core.chunks import Chunk, Metadata
 from hybrid_rrf.core.stored_nodes import to_flat
-from hybrid_rrf.index.records import pages
 
 
 def upsert(collection: Any, chunks: Sequence[Chunk]) -> None:

@@ -10,17 +10,17 @@ from typing import Any
 import platformdirs
 
 import hybrid_rrf
-from hybrid_rrf.core.engine import Engine, check_query
 from hybrid_rrf.core.errors import FilterError, require
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, keys_of
+from hybrid_rrf.core.pipeline import Engine, check_query
+from hybrid_rrf.core.rendering import printable
 from hybrid_rrf.core.settings import Settings
 from hybrid_rrf.files.folder import FILE_KEY, digest, is_beir, sync
+from hybrid_rrf.index.embedded.database import is_index
 from hybrid_rrf.index.embedding import Embedder
 from hybrid_rrf.index.hybrid_index import HybridIndex, with_auto_default
 from hybrid_rrf.index.local_model import DEFAULT_MODEL
-from hybrid_rrf.index.stores.database import is_index
-from hybrid_rrf.rendering import printable
 
 
 def search(arguments: Namespace) -> None:

@@ -89,7 +89,7 @@ class SearchResult(Sequence[Hit]):
         return f"SearchResult({[hit.id for hit in self]}, {NOTICE!r})"
 
     def _repr_html_(self) -> str:
-        from hybrid_rrf.rendering import render  # only notebooks pay for the import
+        from hybrid_rrf.core.rendering import render  # only notebooks pay for the import
 
         return render("search.html", result=self)
 

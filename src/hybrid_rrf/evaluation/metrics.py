@@ -7,7 +7,7 @@ import numpy as np
 import pytrec_eval
 from scipy.special import stdtrit
 
-from hybrid_rrf.index.postings import Array
+from hybrid_rrf.core.arrays import Array
 
 METRICS = ("candidate_recall", "recall", "ndcg", "mrr")
 # Below this, a few like differences give an interval of no width, which would prove anything.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from hybrid_rrf.core.candidates import keyed_id
 from hybrid_rrf.core.chunks import Metadata
-from hybrid_rrf.core.engine import Engine
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
+from hybrid_rrf.core.pipeline import Engine
 from hybrid_rrf.evaluation.trials import FUSED, Trial
 
 REASONS = {

@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from hybrid_rrf.core.rendering import printable, render
 from hybrid_rrf.evaluation.metrics import METRICS
 from hybrid_rrf.evaluation.misses import REASONS, ranks_of
 from hybrid_rrf.evaluation.trials import FUSED
-from hybrid_rrf.rendering import printable, render
 
 if TYPE_CHECKING:
     from hybrid_rrf.evaluation.report import Report

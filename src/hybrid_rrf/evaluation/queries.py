@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hybrid_rrf.core.engine import check_query
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter
+from hybrid_rrf.core.pipeline import check_query
 from hybrid_rrf.files.tables import (
     DELIMITED,
     TABLES,
@@ -21,7 +21,7 @@ from hybrid_rrf.files.tables import (
     read_text,
     take,
 )
-from hybrid_rrf.index.analysis import codes_in, only_names
+from hybrid_rrf.lexical.analysis import codes_in, only_names
 
 ALL = "all"
 _IDS, _TEXTS = ("id", "_id", "query_id", "qid"), ("query", "question", "text")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_rrf.core.annotation import NOTICE
-from hybrid_rrf.core.engine import Engine
+from hybrid_rrf.core.pipeline import Engine
 from hybrid_rrf.core.settings import check_count
 from hybrid_rrf.evaluation import output
 from hybrid_rrf.evaluation.findings import findings

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_rrf.core.engine import Engine
+from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import all_of
 from hybrid_rrf.core.fusion import best_first
+from hybrid_rrf.core.pipeline import Engine
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.evaluation.queries import ALL, LabelledQuery
-from hybrid_rrf.index.postings import Array
 
 FUSED = "fused"
 

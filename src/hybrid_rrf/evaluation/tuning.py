@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.ballot import Ballot
 from hybrid_rrf.core.candidates import has_scores
 from hybrid_rrf.core.fusion import best_first
@@ -17,7 +18,6 @@ from hybrid_rrf.evaluation.output import plain_table
 from hybrid_rrf.evaluation.queries import ALL
 from hybrid_rrf.evaluation.report import Queries, Report, evaluate
 from hybrid_rrf.evaluation.trials import FUSED
-from hybrid_rrf.index.postings import Array
 
 _CONSTANTS = (1, 3, 10, 30, 60)
 _FACTORS = (2.0, 0.5, 4.0, 0.25, 10.0, 0.1)

@@ -9,9 +9,9 @@ from pathlib import Path
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.files.documents import SUFFIXES, read_chunks
 from hybrid_rrf.files.tables import TABLES, FileError, read_text
+from hybrid_rrf.index.embedded.database import is_index
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.records import checked
-from hybrid_rrf.index.stores.database import is_index
 
 # Which state of which file a chunk was read from. A record's source and version are its own.
 FILE_KEY = "indexed_file"

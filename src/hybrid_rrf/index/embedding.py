@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from hybrid_rrf.core.arrays import Array, pages
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.index.local_model import DEFAULT_DIMENSION, DEFAULT_MODEL, LocalModel
-from hybrid_rrf.index.postings import Array
-from hybrid_rrf.index.records import Staging, as_vector, check_dimension, pages
+from hybrid_rrf.index.records import Staging, as_vector, check_dimension
 
 # The name under which an index remembers a model that it can load again by itself.
 LOCAL_PREFIX = "fastembed:"

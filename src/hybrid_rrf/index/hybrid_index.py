@@ -6,22 +6,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
+from hybrid_rrf.core.arrays import pages
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.engine import Engine
 from hybrid_rrf.core.errors import FilterError, StoreError, require
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, group
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import Leg
+from hybrid_rrf.core.pipeline import Engine
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.settings import Settings, unpack_settings
+from hybrid_rrf.index.embedded.store import LocalStore
 from hybrid_rrf.index.embedding import LOCAL_PREFIX, Embedder, to_embedder
 from hybrid_rrf.index.legs import LexicalLeg, SemanticLeg
 from hybrid_rrf.index.local_model import DEFAULT_MODEL, check_name
-from hybrid_rrf.index.records import checked, pages
-from hybrid_rrf.index.stores.local import LocalStore
-from hybrid_rrf.index.stores.memory import MemoryStore
-from hybrid_rrf.index.stores.protocol import IndexSettings, Store
+from hybrid_rrf.index.memory import MemoryStore
+from hybrid_rrf.index.records import checked
+from hybrid_rrf.index.store import IndexSettings, Store
 
 if TYPE_CHECKING:
     from hybrid_rrf import langchain, llama_index
@@ -73,7 +74,7 @@ class HybridIndex:
         lexical leg within `max_staleness` seconds. `language`, `k1` and `b` are as above.
         """
         require("chromadb", "chroma")
-        from hybrid_rrf.index.stores.chroma import ChromaStore, own_embedding
+        from hybrid_rrf.index.mirror import ChromaStore, own_embedding
 
         embedding = own_embedding(collection) if embedding is ... else embedding
         return cls.__new__(cls)._open(ChromaStore(collection, max_staleness), embedding, **analysis)
@@ -91,7 +92,7 @@ class HybridIndex:
     ) -> Self:
         """Keep the index on a cluster, through an `opensearchpy.OpenSearch` client."""
         require("opensearchpy", "opensearch")
-        from hybrid_rrf.index.stores.opensearch import OpenSearchStore
+        from hybrid_rrf.index.opensearch.store import OpenSearchStore
 
         store = OpenSearchStore(client, name, shards, replicas)
         return cls.__new__(cls)._open(store, embedding, **analysis)

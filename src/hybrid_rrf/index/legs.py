@@ -8,12 +8,12 @@ from typing import Any, Self
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.index.analysis import script_of
 from hybrid_rrf.index.embedding import Embedder
+from hybrid_rrf.index.memory import MemoryStore
 from hybrid_rrf.index.records import as_vector
-from hybrid_rrf.index.stores.memory import MemoryStore
-from hybrid_rrf.index.stores.protocol import Store, View
+from hybrid_rrf.index.store import Store, View
 from hybrid_rrf.index.trust import Literacy, lexical_trust
+from hybrid_rrf.lexical.analysis import script_of
 
 
 class IndexLeg(Leg):

@@ -7,10 +7,11 @@ from itertools import islice
 
 import numpy as np
 
+from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Metadata
 from hybrid_rrf.core.filters import COMPARISONS, Condition, Filter, Not, Typed, keys_of, typed
 from hybrid_rrf.core.threads import ForkSafeLock
-from hybrid_rrf.index.postings import Array, Vocabulary
+from hybrid_rrf.lexical.postings import Vocabulary
 
 _UNSORTED_VALUES = 1000
 _PAGE = 10_000

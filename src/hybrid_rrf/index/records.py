@@ -1,19 +1,17 @@
 """Check what is given to an index, and turn chunks into rows and back."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.filters import typed
 from hybrid_rrf.core.identity import with_ids
 from hybrid_rrf.core.stored_nodes import node_fields
-from hybrid_rrf.index.postings import Array
 
-T = TypeVar("T")
 MAX_TEXT_LENGTH = 10_000_000
 MAX_METADATA_NESTING = 64
 VECTOR_TYPE = np.dtype("<f4")
@@ -109,13 +107,6 @@ def check_dimension(size: int, expected: int | None, owner: str) -> None:
             f"The vector of {owner} has {size} dimensions, but the index's have {expected}. "
             "Use the embedding model that the index was built with."
         )
-
-
-def pages(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """Lists of up to `size` items."""
-    rest = iter(items)
-    while page := list(islice(rest, size)):
-        yield page
 
 
 def _storable(chunk: Chunk, position: int, staging: Staging) -> Chunk:

@@ -6,19 +6,19 @@ from itertools import chain
 
 import numpy as np
 
+from hybrid_rrf.core.arrays import Array, leaders, pages, unit
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.core.fusion import best_first
 from hybrid_rrf.core.legs import Ranking, Request
 from hybrid_rrf.core.threads import Job
-from hybrid_rrf.index.analysis import Analyzer
-from hybrid_rrf.index.bm25 import BM25, Lexicon
 from hybrid_rrf.index.masks import Mask
-from hybrid_rrf.index.postings import Array, leaders
-from hybrid_rrf.index.records import VECTOR_TYPE, Row, check_dimension, pages
-from hybrid_rrf.index.stores.protocol import IndexSettings
+from hybrid_rrf.index.records import VECTOR_TYPE, Row, check_dimension
+from hybrid_rrf.index.store import IndexSettings
 from hybrid_rrf.index.table import Table
-from hybrid_rrf.index.vectors import Codes, Vectors, unit
+from hybrid_rrf.index.vectors import Codes, Vectors
+from hybrid_rrf.lexical.analysis import Analyzer
+from hybrid_rrf.lexical.bm25 import BM25, Lexicon
 
 _PAGE = 2048
 _CACHED_MASKS = 64

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import numpy as np
 
+from hybrid_rrf.core.arrays import unit
 from hybrid_rrf.core.errors import StoreError
 from hybrid_rrf.core.legs import Request, Trust
-from hybrid_rrf.index.analysis import DEFINES, SCRIPT
-from hybrid_rrf.index.stores.protocol import Store, View
-from hybrid_rrf.index.vectors import unit
+from hybrid_rrf.index.store import Store, View
+from hybrid_rrf.lexical.analysis import DEFINES, SCRIPT
 
 # In a lookup, a near miss that both legs like must not pass the chunk that holds the very code.
 _EXACT_MATCH, _EXACT_LOOKUP = Trust(2.0), Trust(50.0)

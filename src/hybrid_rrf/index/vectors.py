@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid_rrf.core.arrays import Array, unit
 from hybrid_rrf.index.masks import Mask
-from hybrid_rrf.index.postings import Array
 
 EXACT_UP_TO = 10_000
 _UNCODED_ROWS = 1024  # new rows are searched exactly until there are this many
@@ -87,13 +87,6 @@ class Vectors(NamedTuple):
         if 4 * len(rows) < self.size - start:
             return rows, np.vecdot(self.matrix.take(rows, axis=0), query)
         return rows, np.vecdot(self.matrix[start : self.size], query)[rows - start]
-
-
-def unit(vectors: Array) -> Array:
-    """Vectors scaled to length 1. A zero vector stays zero."""
-    lengths = np.sqrt(np.vecdot(vectors, vectors))[..., None]
-    scaled: Array = vectors / np.maximum(lengths, np.float32(1e-30))
-    return scaled
 
 
 @contextmanager

@@ -36,7 +36,7 @@ class RankBM25Retriever(BaseRetriever):
         require("rank_bm25", "chroma")
         from rank_bm25 import BM25Okapi
 
-        from hybrid_rrf.index.analysis import Analyzer
+        from hybrid_rrf.lexical.analysis import Analyzer
 
         docs, analyse = list(documents), preprocess_func or Analyzer(language)
         corpus = [analyse(document.page_content) for document in docs]

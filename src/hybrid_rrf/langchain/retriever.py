@@ -13,14 +13,14 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.runnables.utils import ConfigurableFieldSpec, get_unique_config_specs
 from pydantic import ConfigDict, PrivateAttr
 
-from hybrid_rrf.core.engine import Call, Engine
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
+from hybrid_rrf.core.pipeline import Call, Engine
 from hybrid_rrf.core.settings import DEFAULT_DEPTH, unpack_settings
 from hybrid_rrf.core.threads import off_loop
-from hybrid_rrf.facade import EngineCache, Facade
 from hybrid_rrf.langchain import serialization
 from hybrid_rrf.langchain.documents import to_documents
 from hybrid_rrf.langchain.tracing import child_runs
+from hybrid_rrf.retriever import EngineCache, Facade
 
 _BATCH_CONCURRENCY = 16
 

@@ -54,8 +54,8 @@ class _Withheld:
 
 
 def _open(folder: Path) -> Any:
+    from hybrid_rrf.index.embedded.database import is_index
     from hybrid_rrf.index.hybrid_index import HybridIndex
-    from hybrid_rrf.index.stores.database import is_index
 
     if not is_index(folder):
         raise StoreError(f"The dump names an index at {folder}, and there is none.")

@@ -11,12 +11,12 @@ from llama_index.core.instrumentation.span_handlers import NullSpanHandler
 from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle
 from llama_index_instrumentation import get_dispatcher
 
-from hybrid_rrf.core.engine import Call, Engine
 from hybrid_rrf.core.legs import Leg, Ranking, Request
+from hybrid_rrf.core.pipeline import Call, Engine
 from hybrid_rrf.core.settings import unpack_settings
 from hybrid_rrf.core.threads import off_loop
-from hybrid_rrf.facade import OPTIONS, EngineCache, Facade
 from hybrid_rrf.llama_index.nodes import to_node
+from hybrid_rrf.retriever import OPTIONS, EngineCache, Facade
 
 _dispatcher = get_dispatcher(__name__)
 

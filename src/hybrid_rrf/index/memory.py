@@ -10,7 +10,7 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.index.records import Row, check_dimension
 from hybrid_rrf.index.snapshot import Snapshot
-from hybrid_rrf.index.stores.protocol import IndexSettings
+from hybrid_rrf.index.store import IndexSettings
 
 
 class MemoryStore:

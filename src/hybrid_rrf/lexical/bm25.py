@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid_rrf.index.analysis import MARKS, Analyzer, words_of
-from hybrid_rrf.index.postings import Array, Postings, Segment, Vocabulary
+from hybrid_rrf.core.arrays import Array
+from hybrid_rrf.lexical.analysis import MARKS, Analyzer, words_of
+from hybrid_rrf.lexical.postings import Postings, Segment, Vocabulary
 
 _PAGE = 10_000
 _CACHED_WORDS, _LONGEST_CACHED_WORD = 500_000, 64

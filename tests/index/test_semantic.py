@@ -8,7 +8,7 @@ from hybrid_rrf import HybridIndex, HybridRRFRetriever
 from hybrid_rrf.index.vectors import EXACT_UP_TO
 from hybrid_rrf.langchain import LocalEmbeddings
 
-PAGES = sorted((Path(__file__).parents[1] / "examples" / "knowledge_base").glob("*.md"))
+PAGES = sorted((Path(__file__).parents[2] / "examples" / "knowledge_base").glob("*.md"))
 
 
 def test_the_default_model_finds_a_code_and_a_description():

@@ -88,7 +88,7 @@ def test_losing_a_node(opensearch, cluster_name):
         assert all("degraded" in notes(hit) for hit in degraded)
     finally:
         opensearch.indices.delete(index=names[1])
-        subprocess.run([Path(__file__).parents[1] / ".ci" / "opensearch", "start"], check=True)
+        subprocess.run([Path(__file__).parents[2] / ".ci" / "opensearch", "start"], check=True)
 
 
 @contextmanager

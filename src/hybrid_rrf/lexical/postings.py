@@ -5,9 +5,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from hybrid_rrf.core.arrays import Array
+
 _LARGEST_MERGE = 8_000_000  # bounds the memory that one merge borrows
 
 
@@ -107,12 +107,3 @@ class Postings(NamedTuple):
         if len(found) < 2:
             return found[0] if found else None
         return np.concatenate([r for r, _ in found]), np.concatenate([c for _, c in found])
-
-
-def leaders(scores: Array, count: int) -> Array:
-    """The positions of the `count` best scores and of any tied with the last, best first."""
-    if len(scores) <= 4 * count:
-        order = np.argsort(-scores, kind="stable")
-        return order if len(order) <= count else order[scores[order] >= scores[order[count - 1]]]
-    kept = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
-    return kept[np.argsort(-scores[kept], kind="stable")]

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any, Self
 
 from hybrid_rrf.adapters import named_legs
-from hybrid_rrf.core.engine import Engine
+from hybrid_rrf.core.pipeline import Engine
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.settings import SETTING_NAMES, Settings
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 from hybrid_rrf.chroma import writer
 from hybrid_rrf.chroma.reader import ChromaReader, scan
 from hybrid_rrf.chroma.where import to_where
+from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Chunk, is_a
 from hybrid_rrf.core.errors import StoreError
 from hybrid_rrf.core.filters import Filter
@@ -18,11 +19,10 @@ from hybrid_rrf.core.settings import is_number
 from hybrid_rrf.core.stored_nodes import OVERWRITTEN_KEYS
 from hybrid_rrf.core.threads import ForkSafeLock, Job
 from hybrid_rrf.index.masks import Mask
-from hybrid_rrf.index.postings import Array
+from hybrid_rrf.index.memory import MemoryStore
 from hybrid_rrf.index.records import check_dimension
 from hybrid_rrf.index.snapshot import Snapshot
-from hybrid_rrf.index.stores.memory import MemoryStore
-from hybrid_rrf.index.stores.protocol import IndexSettings
+from hybrid_rrf.index.store import IndexSettings
 
 # By default the mirror may be 5 s old, or 20 times the time that reading the collection takes.
 _LEAST_STALENESS, _STALENESS_PER_READ = 5.0, 20

@@ -7,9 +7,9 @@ from typing import Any
 from opensearchpy import ConnectionError as Unreachable
 from opensearchpy import TransportError, helpers
 
+from hybrid_rrf.core.arrays import pages
 from hybrid_rrf.core.errors import BulkError, StoreError
-from hybrid_rrf.index.records import pages
-from hybrid_rrf.opensearch.schema import Json, document_id
+from hybrid_rrf.index.opensearch.schema import Json, document_id
 
 _PAGE = 1000
 _BULK_RETRIES, _FIRST_BACKOFF_SECONDS, _WRITE_SECONDS = 6, 0.25, 120

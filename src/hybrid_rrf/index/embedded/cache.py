@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_rrf.index.analysis import signature
-from hybrid_rrf.index.bm25 import Lexicon
-from hybrid_rrf.index.postings import Array, Postings, Segment, Vocabulary
+from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.index.snapshot import Snapshot
 from hybrid_rrf.index.vectors import Codes
+from hybrid_rrf.lexical.analysis import signature
+from hybrid_rrf.lexical.bm25 import Lexicon
+from hybrid_rrf.lexical.postings import Postings, Segment, Vocabulary
 
 FILE_NAME = "search-cache.npz"
 

@@ -5,7 +5,7 @@ import pytest
 from support import ids
 
 from hybrid_rrf import HybridIndex
-from hybrid_rrf.index.analysis import VERSION, Analyzer, script_of
+from hybrid_rrf.lexical.analysis import VERSION, Analyzer, script_of
 
 CORPUS = [
     "Replace the Gasket.", "seal K-7", "seal K-9", "written in C++", "written in C",

@@ -17,7 +17,7 @@ from support import KEYS, SCALARS, Counting, P, filters, ids, word_vectors
 
 from hybrid_rrf import HybridIndex, StoreError
 from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.index.bm25 import Lexicon
+from hybrid_rrf.lexical.bm25 import Lexicon
 
 WORDS = st.lists(st.sampled_from(["pump", "seal", "fan", "K-7", "水泵"]), max_size=4).map(" ".join)
 IDS = st.sampled_from("abcdefgh")

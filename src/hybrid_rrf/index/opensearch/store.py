@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.errors import StoreError
 from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.core.legs import Ranking, Remote, Request
-from hybrid_rrf.index import analysis
-from hybrid_rrf.index.postings import Array
+from hybrid_rrf.index.opensearch import schema
+from hybrid_rrf.index.opensearch.cluster import Cluster, ClusterError
+from hybrid_rrf.index.opensearch.facts import to_query
+from hybrid_rrf.index.opensearch.schema import Json
 from hybrid_rrf.index.records import check_dimension
-from hybrid_rrf.index.stores.protocol import IndexSettings
-from hybrid_rrf.opensearch import schema
-from hybrid_rrf.opensearch.cluster import Cluster, ClusterError
-from hybrid_rrf.opensearch.facts import to_query
-from hybrid_rrf.opensearch.schema import Json
+from hybrid_rrf.index.store import IndexSettings
+from hybrid_rrf.lexical import analysis
 
 _PARTIAL = "degraded result: part of the cluster did not answer, so chunks may be missing."
 _SHORTENED = f"only {schema.MAX_QUERY_TERMS} of the query's terms were used."

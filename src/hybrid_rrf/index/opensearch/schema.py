@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from hybrid_rrf.core.arrays import Array, unit
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.settings import MAX_DEPTH
-from hybrid_rrf.index.analysis import MARKS, Analyzer
-from hybrid_rrf.index.postings import Array
+from hybrid_rrf.index.opensearch import facts
 from hybrid_rrf.index.records import VECTOR_TYPE, Row, decode
-from hybrid_rrf.index.stores.protocol import IndexSettings
-from hybrid_rrf.index.vectors import unit
-from hybrid_rrf.opensearch import facts
+from hybrid_rrf.index.store import IndexSettings
+from hybrid_rrf.lexical.analysis import MARKS, Analyzer
 
 Json = dict[str, Any]
 

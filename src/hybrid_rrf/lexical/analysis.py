@@ -11,7 +11,7 @@ from typing import Any
 import regex
 import Stemmer
 
-from hybrid_rrf.index.stop_words import STOP_WORDS
+from hybrid_rrf.lexical.stop_words import STOP_WORDS
 
 # Raise this whenever the same text would give other terms: stored terms are then made anew.
 VERSION = 1

@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from hybrid_rrf.core.errors import StoreError
+from hybrid_rrf.index.embedded import cache, database
 from hybrid_rrf.index.embedding import Embedder
+from hybrid_rrf.index.memory import MemoryStore
 from hybrid_rrf.index.records import Row
 from hybrid_rrf.index.snapshot import Snapshot
-from hybrid_rrf.index.stores import cache, database
-from hybrid_rrf.index.stores.memory import MemoryStore
-from hybrid_rrf.index.stores.protocol import IndexSettings
+from hybrid_rrf.index.store import IndexSettings
 
 _UNCACHED_ROWS, _UNCACHED_SHARE = 1000, 0.05
 _KEPT_REMOVALS = 10_000

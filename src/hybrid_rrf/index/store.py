@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.core.legs import Fetcher, Ranking, Request
 from hybrid_rrf.core.settings import is_number
-from hybrid_rrf.index.analysis import Analyzer
-from hybrid_rrf.index.postings import Array
+from hybrid_rrf.lexical.analysis import Analyzer
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,0 @@
-"""Where an index keeps its chunks. `protocol.py` says what each store must do."""

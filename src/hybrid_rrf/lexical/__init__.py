@@ -1,0 +1,1 @@
+"""Lexical search: text analysis, postings and BM25."""

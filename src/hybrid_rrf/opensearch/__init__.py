@@ -1,1 +1,0 @@
-"""How chunks, filters and searches are written for OpenSearch."""
