@@ -1,6 +1,10 @@
+from datetime import UTC, date, datetime
+from pathlib import Path
+
 import pytest
 from langchain_core.documents import Document
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters
+from llama_index.core.vector_stores.utils import build_metadata_filter_fn
 from support import P, fixed, fused, ids, notes
 
 from hybrid_rrf import FilterError, HybridRRFRetriever
@@ -14,6 +18,10 @@ ROW = {
     "a.b": 2,
     "a": {"b": 3},
     "none": None,
+    "site": {"hall": 2},
+    "early": "2024-03-01T11:00+05:00",
+    "late": datetime(2024, 3, 1, 9, tzinfo=UTC),
+    "path": Path("a.md"),
 }
 
 
@@ -39,8 +47,22 @@ ROW = {
         ({"tags": {"$contains": 1.0}}, True),
         ({"tags": {"$contains": True}}, False),
         ({"day": {"$contains": "2024"}}, False),
-        ({"tags": "x"}, False),
-        ({"tags": {"$ne": "x"}}, True),
+        ({"tags": "x"}, True),
+        ({"tags": {"$ne": "x"}}, False),
+        ({"tags": {"$in": ["y", "x"]}}, True),
+        ({"tags": {"$nin": ["y", "x"]}}, False),
+        ({"tags": {"$nin": ["y"]}}, True),
+        ({"tags": {"$gte": 1}}, True),
+        ({"$or": [{"day": {"$contains": "2024-03-01"}}, {"day": {"$contains": 1}}]}, False),
+        ({"$or": [{"tags": {"$contains": "y"}}, {"tags": {"$contains": 1}}]}, True),
+        ({"site.hall": 2}, True),
+        ({"site.hall.door": {"$exists": True}}, False),
+        ({"early": {"$gte": "2024-03-01T08:00Z"}}, False),
+        ({"late": {"$gte": "2024-03-01T08:00Z"}}, True),
+        ({"early": datetime(2024, 3, 1, 6, tzinfo=UTC)}, True),
+        ({"early": {"$gte": date(2024, 3, 1)}}, True),
+        ({"day": date(2024, 3, 1)}, True),
+        ({"path": "a.md"}, True),
         ({"a.b": 2}, True),
         ({"a.b": 3}, False),
         ({"$or": [{"n": 2}, {"$not": {"n": 2}}]}, True),
@@ -72,7 +94,7 @@ def nested(depth):
         (nested(40), "levels deep"),
         ({"$or": [{"n": n} for n in range(20_000)]}, "too large"),
         (
-            MetadataFilters(filters=[MetadataFilter(key="n", value="x", operator="text_match")]),
+            MetadataFilters(filters=[MetadataFilter(key="n", value=1, operator="text_match")]),
             "text_match",
         ),
     ],
@@ -82,14 +104,34 @@ def test_errors(where, message):
         parse_filter(where)
 
 
-def test_metadata_filters_mean_the_same():
-    inner = MetadataFilters(
-        filters=[MetadataFilter(key="n", value=1, operator=">")], condition="not"
-    )
-    tags = MetadataFilter(key="tags", value=["x", "y"], operator="any")
-    assert parse_filter(MetadataFilters(filters=[inner, tags])) == parse_filter(
-        {"$not": {"n": {"$gt": 1}}, "$or": [{"tags": {"$contains": t}} for t in "yx"]}
-    )
+@pytest.mark.parametrize("stored", [None, "", "red,blue", "Red", ["red", "blue"], ["reddish"]])
+@pytest.mark.parametrize("condition", ["and", "not"])
+@pytest.mark.parametrize(
+    ("operator", "value"),
+    [
+        ("contains", "red"),
+        ("any", ["green", "blue"]),
+        ("any", []),
+        ("all", ["red", "blue"]),
+        ("all", []),
+        ("text_match", "red"),
+        ("text_match_insensitive", "RED"),
+        ("is_empty", None),
+    ],
+)
+def test_llama_indexs_own_operators_have_its_meaning(stored, condition, operator, value):
+    test = MetadataFilter(key="tags", value=value, operator=operator)
+    source, row = MetadataFilters(filters=[test], condition=condition), {"tags": stored}
+    if "text_match" in operator and isinstance(stored, list):
+        expected = condition == "not"  # LlamaIndex raises
+    else:
+        expected = build_metadata_filter_fn(lambda _: row, source)("id")
+    assert parse_filter(source).matches(row) is expected
+
+
+def test_an_empty_or_matches_nothing():
+    assert not parse_filter(MetadataFilters(filters=[], condition="or")).matches(ROW)
+    assert parse_filter(MetadataFilters(filters=[])) is None
 
 
 def test_a_call_can_only_narrow():

@@ -4,14 +4,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from hybrid_rrf.core.errors import FilterError
-from hybrid_rrf.core.filters import COMPARISONS, Condition, Filter, Group, Not, Typed, group, typed
+from hybrid_rrf.core.filters import (
+    COMPARISONS,
+    EVERYTHING,
+    NOTHING,
+    Condition,
+    Filter,
+    Group,
+    Not,
+    Typed,
+    group,
+    typed,
+)
 
 MAX_NESTING = 32
 MAX_CONDITIONS = 10_000
 MAX_VALUES = 1_000_000
 
 _OPERATORS = ("$eq", "$ne", *COMPARISONS, "$in", "$nin", "$contains", "$exists")
-_LLAMA_OPERATORS = {
+_LLAMA_COMPARISONS = {
     "==": "$eq",
     "!=": "$ne",
     ">": "$gt",
@@ -20,10 +31,8 @@ _LLAMA_OPERATORS = {
     "<=": "$lte",
     "in": "$in",
     "nin": "$nin",
-    "contains": "$contains",
-    "any": "$or",
-    "all": "$and",
 }
+_LLAMA_TEXT_MATCHES = {"text_match": "$substring", "text_match_insensitive": "$substring_any_case"}
 
 
 def parse_filter(source: Any) -> Filter | None:
@@ -31,7 +40,7 @@ def parse_filter(source: Any) -> Filter | None:
     if source is None or isinstance(source, Condition | Not | Group):
         return source
     parsed = _Parser().read(source, 1)
-    return None if parsed == group(True, []) else parsed
+    return None if parsed == EVERYTHING else parsed
 
 
 class _Parser:
@@ -43,8 +52,8 @@ class _Parser:
         if level > MAX_NESTING:
             raise FilterError(f"The filter nests more than {MAX_NESTING} levels deep. Flatten it.")
         if not isinstance(source, Mapping):
-            source = _from_llama_index(source)
-        return group(True, [self.entry(key, value, level) for key, value in source.items()])
+            return self.llama_index(source, level)
+        return _all([self.entry(key, value, level) for key, value in source.items()])
 
     def entry(self, key: Any, value: Any, level: int) -> Filter:
         if not isinstance(key, str):
@@ -63,7 +72,7 @@ class _Parser:
         tests = value if isinstance(value, Mapping) else {"$eq": value}
         if not tests:
             raise FilterError(f"The condition on {key!r} is empty. Give a value or an operator.")
-        return group(True, [self.test(key, op, operand, level) for op, operand in tests.items()])
+        return _all([self.test(key, op, operand, level) for op, operand in tests.items()])
 
     def test(self, key: str, op: str, operand: Any, level: int) -> Filter:
         self.count(conditions=1)
@@ -86,8 +95,36 @@ class _Parser:
         if not isinstance(values, list | tuple | set | frozenset):
             raise FilterError(f"{op} on {key!r} takes a list, not {operand!r:.80}.")
         self.count(values=len(values))
-        member = Condition(key, "$in", frozenset(_operand(key, op, value) for value in values))
+        operands = frozenset(_operand(key, op, value) for value in values)
+        member = Condition(key, "$in", operands) if operands else NOTHING
         return member if op in ("$eq", "$in") else Not(member)
+
+    def llama_index(self, source: Any, level: int) -> Filter:
+        if hasattr(source, "filters") and hasattr(source, "condition"):
+            condition = getattr(source.condition, "value", "and")
+            parts = [self.read(part, level + 1) for part in source.filters]
+            if condition == "not":
+                return Not(group(False, parts)) if parts else EVERYTHING
+            return group(condition == "and", parts)
+        if not (hasattr(source, "operator") and hasattr(source, "key")):
+            raise FilterError(
+                'A filter is a dictionary such as {"team": "red"} or LlamaIndex\'s '
+                f"MetadataFilters, not a {type(source).__name__}."
+            )
+        key, name, value = source.key, source.operator.value, source.value
+        if name in _LLAMA_COMPARISONS:
+            return self.test(key, _LLAMA_COMPARISONS[name], value, level)
+        if name == "is_empty":
+            return Condition(key, "$is_empty")
+        if name in _LLAMA_TEXT_MATCHES and isinstance(value, str):
+            return Condition(key, _LLAMA_TEXT_MATCHES[name], typed(value))
+        if name in ("contains", "any", "all"):
+            values = value if name != "contains" and isinstance(value, list) else [value]
+            self.count(conditions=len(values))
+            if name == "all" and not values:
+                return Condition(key, "$exists")
+            return group(name == "all", [_holds(key, _operand(key, name, v)) for v in values])
+        raise FilterError(f"The filter operator {name!r} on {key!r} cannot take {value!r:.80}.")
 
     def count(self, conditions: int = 0, values: int = 0) -> None:
         self.conditions += conditions
@@ -108,33 +145,17 @@ def _operand(key: str, op: str, operand: Any) -> Typed:
         )
     if kind in ("list", "other") or value != value:  # NaN equals nothing
         raise FilterError(
-            f"{op} on {key!r} takes a string, number or boolean, not {operand!r:.80}. "
-            "Use $in for several values, $contains for a stored list, and ISO strings for dates."
+            f"{op} on {key!r} takes a string, number, boolean or date, not {operand!r:.80}. "
+            "Use $in for several values."
         )
     return kind, value
 
 
-def _from_llama_index(source: Any) -> Mapping[str, Any]:
-    """Spell one level of `MetadataFilters` in the dictionary form."""
-    if hasattr(source, "filters") and hasattr(source, "condition"):
-        condition = getattr(source.condition, "value", "and")
-        if not source.filters:
-            return {}
-        if condition == "not":
-            return {"$not": {"$or": source.filters}}
-        return {f"${condition}": source.filters}
-    if not (hasattr(source, "operator") and hasattr(source, "key")):
-        raise FilterError(
-            'A filter is a dictionary such as {"team": "red"} or LlamaIndex\'s MetadataFilters, '
-            f"not a {type(source).__name__}."
-        )
-    name = source.operator.value
-    if name not in _LLAMA_OPERATORS:
-        raise FilterError(
-            f"The filter operator {name!r} on {source.key!r} is not supported. "
-            f"Use one of {', '.join(_LLAMA_OPERATORS)}."
-        )
-    if name in ("any", "all"):
-        values = source.value if isinstance(source.value, list) else [source.value]
-        return {_LLAMA_OPERATORS[name]: [{source.key: {"$contains": value}} for value in values]}
-    return {source.key: {_LLAMA_OPERATORS[name]: source.value}}
+def _all(parts: list[Filter]) -> Filter:
+    return parts[0] if len(parts) == 1 else group(True, parts)
+
+
+def _holds(key: str, value: Typed) -> Filter:
+    """LlamaIndex's `contains` is Python's `in`: a member of a list, or a part of a string."""
+    ops = ["$contains", "$substring"] if value[0] == "string" else ["$contains"]
+    return group(False, [Condition(key, op, value) for op in ops])

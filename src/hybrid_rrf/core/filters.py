@@ -1,10 +1,16 @@
-"""What a filter means. Back ends only translate these classes; `matches` is the definition."""
+"""What a filter means. `matches` is the definition, and back ends only translate these classes."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from functools import cached_property
 from numbers import Real
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 # A value with its kind, so that 1 equals 1.0 but not True.
 Typed = tuple[str, Any]
@@ -14,44 +20,98 @@ COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "$lt": operator.lt,
     "$lte": operator.le,
 }
+# Tests of a stored value as a whole. The dictionary form offers only the first: the others serve
+# LlamaIndex's operators, and stores that do not look inside lists.
+WHOLE_VALUE_TESTS: dict[str, Callable[[str, Any, Any], bool]] = {
+    "$exists": lambda kind, stored, _: kind != "missing",
+    "$is_list": lambda kind, stored, _: kind == "list",
+    "$is_empty": lambda kind, stored, _: kind == "missing" or stored in ("", frozenset()),
+    "$substring": lambda kind, stored, part: kind == "string" and part[1] in stored,
+    "$substring_any_case": lambda kind, stored, part: (
+        kind == "string" and part[1].lower() in stored.lower()
+    ),
+}
 _KINDS = {str: "string", int: "number", float: "number", bool: "boolean", type(None): "missing"}
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.,]*(Z|[+-]\d\d(:?\d\d)?)")
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def typed(value: Any) -> Typed:
-    """Tag a value with its kind. The result is hashable."""
+    """Tag a value with its kind. Dates, paths and UUIDs are strings. The result is hashable."""
     if kind := _KINDS.get(type(value)):
         return kind, value
-    if isinstance(value, list | tuple):
-        return "list", frozenset(typed(item) for item in value)
+    if isinstance(value, list | tuple | set | frozenset):
+        return "list", frozenset(map(typed, value))
     if isinstance(value, str):
         return "string", str.__str__(value)
-    if getattr(value, "ndim", None) == 0:  # a NumPy scalar
-        return typed(value.item())
+    if isinstance(value, date):
+        return "string", value.isoformat()
+    if isinstance(value, PurePath | UUID):
+        return "string", str(value)
+    if hasattr(value, "ndim") and hasattr(value, "tolist"):  # a NumPy scalar or array
+        return typed(value.tolist())
     return ("number", value) if isinstance(value, Real) else ("other", None)
 
 
-@dataclass(frozen=True, slots=True)
+def instant(value: Typed) -> int | None:
+    """Microseconds since 1970, if the value is an ISO timestamp with an offset."""
+    if value[0] != "string" or not _TIMESTAMP.fullmatch(value[1]):
+        return None
+    try:
+        return (datetime.fromisoformat(value[1]) - _EPOCH) // timedelta(microseconds=1)
+    except ValueError:  # such as a 13th month
+        return None
+
+
+def look_up(fields: Mapping[str, Any], key: str) -> Any:
+    """The value under a key, or failing that at the end of its dotted path."""
+    value: Any = fields.get(key)
+    if value is None and "." in key:
+        value = fields
+        for step in key.split("."):
+            value = value.get(step) if isinstance(value, Mapping) else None
+    return value
+
+
+@dataclass(frozen=True)
 class Condition:
-    """A test of one key: `$in`, `$contains`, `$exists` or a comparison."""
+    """A test of one key: `$in`, `$contains`, a comparison, or one of `WHOLE_VALUE_TESTS`."""
 
     key: str
     op: str
-    operand: Any = None  # a frozenset of typed values for $in, else one typed value
+    operand: Any = None  # a frozenset of typed values for $in, else one typed value or None
+
+    @property
+    def operands(self) -> Iterable[Typed]:
+        """The typed values that the condition names."""
+        return self.operand if self.op == "$in" else [self.operand] if self.operand else []
+
+    @cached_property
+    def instants(self) -> frozenset[int]:
+        """The operands that are timestamps. A store would compare them as text."""
+        return frozenset(at for at in map(instant, self.operands) if at is not None)
 
     def accepts(self, value: Typed) -> bool:
-        """Whether a stored value passes."""
-        if self.op == "$in":
-            return value in self.operand
+        """Whether a stored value passes. A list passes if one of its members does."""
         kind, stored = value
-        if self.op == "$exists":
-            return kind != "missing"
-        if self.op == "$contains":
-            return kind == "list" and self.operand in stored
-        return kind == self.operand[0] and COMPARISONS[self.op](stored, self.operand[1])
+        if self.op in WHOLE_VALUE_TESTS:
+            return WHOLE_VALUE_TESTS[self.op](kind, stored, self.operand)
+        if kind == "list":
+            return any(map(self._accepts_one, stored))
+        return self.op != "$contains" and self._accepts_one(value)
 
     def matches(self, fields: Mapping[str, Any]) -> bool:
         """Whether a chunk with these fields is eligible."""
-        return self.accepts(typed(fields.get(self.key)))
+        return self.accepts(typed(look_up(fields, self.key)))
+
+    def _accepts_one(self, value: Typed) -> bool:
+        moment = instant(value) if self.instants else None
+        if self.op not in COMPARISONS:
+            return value in self.operands if moment is None else moment in self.instants
+        compare = COMPARISONS[self.op]
+        if moment is not None:
+            return compare(moment, min(self.instants))
+        return value[0] == self.operand[0] and compare(value[1], self.operand[1])
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +138,7 @@ class Group:
 
 
 Filter = Condition | Not | Group
+EVERYTHING, NOTHING = Group(True, frozenset()), Group(False, frozenset())
 
 
 def group(needs_all: bool, parts: Iterable[Filter]) -> Filter:
@@ -85,6 +146,10 @@ def group(needs_all: bool, parts: Iterable[Filter]) -> Filter:
     flat: set[Filter] = set()
     for part in parts:
         flat |= part.parts if isinstance(part, Group) and part.needs_all == needs_all else {part}
+    if needs_all and NOTHING in flat:
+        return NOTHING
+    if not needs_all:
+        flat = set(_merged_alternatives(flat))
     return flat.pop() if len(flat) == 1 else Group(needs_all, frozenset(flat))
 
 
@@ -96,18 +161,47 @@ def all_of(*filters: Filter | None) -> Filter | None:
     return group(True, given)
 
 
+def passes(where: Filter | None, fields: Mapping[str, Any]) -> bool:
+    """`matches`, for a filter that may be None."""
+    return where is None or where.matches(fields)
+
+
+def conjuncts(where: Filter | None) -> Iterable[Filter]:
+    """The parts that a chunk must all pass."""
+    if isinstance(where, Group) and where.needs_all:
+        return where.parts
+    return [] if where is None else [where]
+
+
+def conditions_of(where: Filter) -> list[Condition]:
+    """The conditions in a filter, at any level."""
+    if isinstance(where, Condition):
+        return [where]
+    parts = [where.part] if isinstance(where, Not) else where.parts
+    return [condition for part in parts for condition in conditions_of(part)]
+
+
 def keys_of(where: Filter) -> set[str]:
     """The keys that a filter reads."""
-    if isinstance(where, Condition):
-        return {where.key}
-    parts = [where.part] if isinstance(where, Not) else where.parts
-    return {key for part in parts for key in keys_of(part)}
+    return {condition.key for condition in conditions_of(where)}
+
+
+def pins(where: Filter | None, key: str, negated: bool = False) -> bool:
+    """Whether every way to pass the filter needs an equality or `$in` on the key."""
+    if isinstance(where, Group):
+        enough = any if where.needs_all != negated else all
+        return enough(pins(part, key, negated) for part in where.parts)
+    if isinstance(where, Not):
+        return pins(where.part, key, not negated)
+    return where is not None and not negated and (where.key, where.op) == (key, "$in")
 
 
 def verdict(where: Filter, fields: Mapping[str, Any]) -> bool | None:
     """What the values that a copy holds say, or None if it depends on a key that it lacks."""
     if isinstance(where, Condition):
-        return None if fields.get(where.key) is None else where.matches(fields)
+        # Stores differ in how they keep a list, so its form says nothing about other copies.
+        unknown = where.op == "$is_list" or look_up(fields, where.key) is None
+        return None if unknown else where.matches(fields)
     if isinstance(where, Not):
         inner = verdict(where.part, fields)
         return None if inner is None else not inner
@@ -115,3 +209,19 @@ def verdict(where: Filter, fields: Mapping[str, Any]) -> bool | None:
     if (not where.needs_all) in verdicts:
         return not where.needs_all
     return None if None in verdicts else where.needs_all
+
+
+def _merged_alternatives(parts: Iterable[Filter]) -> Iterator[Filter]:
+    """An OR of many values for one key becomes one `$in`, which every store answers quickly."""
+    alike: dict[tuple[str, str], list[Condition]] = defaultdict(list)
+    for part in parts:
+        if isinstance(part, Condition) and part.op in ("$in", "$contains"):
+            alike[part.key, part.op].append(part)
+        else:
+            yield part
+    for (key, op), conditions in alike.items():
+        if len(conditions) == 1:
+            yield conditions[0]
+            continue
+        member = Condition(key, "$in", frozenset().union(*(c.operands for c in conditions)))
+        yield member if op == "$in" else group(True, [member, Condition(key, "$is_list")])

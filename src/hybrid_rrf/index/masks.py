@@ -9,7 +9,16 @@ import numpy as np
 
 from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Metadata
-from hybrid_rrf.core.filters import COMPARISONS, Condition, Filter, Not, Typed, keys_of, typed
+from hybrid_rrf.core.filters import (
+    COMPARISONS,
+    Condition,
+    Filter,
+    Not,
+    Typed,
+    keys_of,
+    look_up,
+    typed,
+)
 from hybrid_rrf.core.threads import ForkSafeLock
 from hybrid_rrf.lexical.postings import Vocabulary
 
@@ -53,7 +62,7 @@ class Columns:
             ):
                 rows = list(self._read(start, min(start + _PAGE, size)))
                 for key, column in behind.items():
-                    column.extend(row.get(key) for row in rows[len(column.codes) - start :])
+                    column.extend(look_up(row, key) for row in rows[len(column.codes) - start :])
             return self._evaluate(where, size)
 
     def _evaluate(self, where: Filter, size: int) -> Array:
@@ -83,6 +92,8 @@ class _Column:
 
     def accepted(self, condition: Condition) -> Array:
         """Whether the condition accepts each distinct value."""
+        if condition.instants or any(kind == "list" for kind, _ in self._code_of):
+            return np.array([condition.accepts(value) for value in self._code_of], bool)
         table = np.zeros(len(self._code_of), bool)
         if condition.op == "$in":
             table[[self._code_of[v] for v in condition.operand if v in self._code_of]] = True
