@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.filters import Filter, all_of
-from hybrid_rrf.core.threads import when_abandoned
+from hybrid_rrf.core.threads import wait_for
 
 T = TypeVar("T")
 _WIDENING = 4
@@ -38,14 +38,7 @@ class Request:
 
     def wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the caller's loop, to which async clients are bound."""
-        if self.loop is None:
-            return asyncio.run(coroutine)
-        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
-        when_abandoned(future.cancel)
-        try:
-            return future.result(self.timeout)
-        finally:
-            future.cancel()
+        return wait_for(coroutine)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,14 +10,16 @@ import contextvars
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 _IDLE_SECONDS = 30
-_caller: contextvars.ContextVar[Future[None]] = contextvars.ContextVar("awaiting caller")
+# Within `off_loop` work: the caller's loop, and a future that ends when nobody awaits the work.
+_caller = contextvars.ContextVar[tuple[asyncio.AbstractEventLoop, Future[None]]]("async caller")
 
 
 class Job(Generic[T]):
@@ -123,7 +125,7 @@ async def off_loop(work: Callable[[], T]) -> T:
     """Await blocking work. Unlike the loop's own executor, this never queues behind other work."""
     loop = asyncio.get_running_loop()
     done, caller = asyncio.Event(), Future[None]()
-    token = _caller.set(caller)
+    token = _caller.set((loop, caller))
     job = Job(work)
     _caller.reset(token)
 
@@ -140,7 +142,28 @@ async def off_loop(work: Callable[[], T]) -> T:
     return job.result()
 
 
-def when_abandoned(cancel: Callable[[], object]) -> None:
-    """Within `off_loop` work: call this once nobody awaits the work any more."""
-    if caller := _caller.get(None):
-        caller.add_done_callback(lambda _: cancel())
+def called_from_async() -> bool:
+    """Whether this thread works for a caller who awaits it."""
+    caller = _caller.get(None)
+    return caller is not None and not caller[1].done()
+
+
+def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine from blocking code, and cancel it if the caller gives up.
+
+    Async clients are bound to one loop. So it runs on an async caller's loop, and for all other
+    callers on one loop of our own.
+    """
+    if not called_from_async():
+        return asyncio.run_coroutine_threadsafe(coroutine, _own_loop(os.getpid())).result()
+    loop, caller = _caller.get()
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    caller.add_done_callback(lambda _: future.cancel())
+    return future.result()
+
+
+@cache
+def _own_loop(process: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="hybrid-rrf loop", daemon=True).start()
+    return loop

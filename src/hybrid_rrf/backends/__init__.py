@@ -1,0 +1,16 @@
+"""One backend for each vector database, and what a new one is made of."""
+
+from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
+from hybrid_rrf.backends.registry import backend_for
+from hybrid_rrf.core.translation import Dialect, translate
+
+__all__ = [
+    "COSINE",
+    "EUCLIDEAN",
+    "INNER_PRODUCT",
+    "Backend",
+    "Dialect",
+    "Metric",
+    "backend_for",
+    "translate",
+]
