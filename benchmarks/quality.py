@@ -40,7 +40,7 @@ def searches(corpus, folder, peers):
         "hybrid-rrf, default": {},
     }.items():
         yield name, systems.invoking(index.as_retriever(**settings))
-    weights = [index.search(query).ballot.weights["semantic"] for query in corpus.queries]
+    weights = [index.search(query).fusion.weights["semantic"] for query in corpus.queries]
     print(f"{folder.name}: the semantic leg's median weight is {np.median(weights):.2f} of 2")
 
 

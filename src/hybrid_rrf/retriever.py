@@ -2,99 +2,113 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import MISSING, fields
-from operator import itemgetter
+from functools import partial
 from typing import Any, Self
 
 from hybrid_rrf.adapters import named_legs
-from hybrid_rrf.core.pipeline import Engine
+from hybrid_rrf.core import pipeline
+from hybrid_rrf.core.capabilities import Refreshes, offering
+from hybrid_rrf.core.legs import Leg
+from hybrid_rrf.core.plan import OPTION_NAMES, Options, Plan
 from hybrid_rrf.core.results import SearchResult
-from hybrid_rrf.core.settings import SETTING_NAMES, Settings
-
-# Every argument of a retriever but its legs, with its default.
-OPTIONS = vars(Settings()) | {f.name: f.default for f in fields(Engine) if f.default is not MISSING}
-_read_options = itemgetter(*OPTIONS)
-_INDEX_OPTIONS = ("language", "k1", "b")
+from hybrid_rrf.core.scope import scope_of
+from hybrid_rrf.core.settings import unpack_settings
+from hybrid_rrf.core.threads import off_loop
+from hybrid_rrf.index.hybrid_index import HybridIndex, with_auto_default
 
 
-class EngineCache:
-    """A retriever's engine, made anew when the user has changed an attribute, even in place."""
+class AdaptedLegs:
+    """A retriever's legs, adapted anew when the user has swapped one, even in place."""
 
     def __init__(self) -> None:
-        self._built: tuple[Any, Any, Engine] | None = None
+        self._known: tuple[Any, Any, dict[str, Leg]] | None = None
 
-    def get(self, retrievers: Any, attributes: Mapping[str, Any]) -> Engine:
-        """The engine for these legs and a retriever's attributes."""
-        options, built = _read_options(attributes), self._built
-        # The engine reads the filter at each call, so that need only be the same object.
-        state = (_identities(retrievers), id(attributes["filter"]), options)
-        with suppress(ValueError):  # NumPy will not say whether two arrays are equal
-            if built is not None and built[0] == state:
-                return built[2]
-        rest = dict(zip(OPTIONS, options, strict=True))
-        engine = Engine(named_legs(retrievers), Settings(**_take(rest, SETTING_NAMES)), **rest)
-        frozen = tuple(
-            option.copy() if type(option) in (list, dict) else option for option in options
-        )
-        # The legs are held too, so that no other object can take one of their identities.
-        self._built = (*state[:2], frozen), copy.copy(retrievers), engine
-        return engine
+    def of(self, retrievers: Any) -> dict[str, Leg]:
+        """The legs for a list or dict of retrievers."""
+        known, identities = self._known, _identities(retrievers)
+        if known is None or known[0] != identities:
+            # The retrievers are held too, so that no other object can take one's identity.
+            known = self._known = identities, copy.copy(retrievers), named_legs(retrievers)
+        return known[2]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, EngineCache)
+        return isinstance(other, AdaptedLegs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EngineCache, ()  # a deep copy of a retriever builds its own engine
+        return AdaptedLegs, ()  # a deep copy of a retriever adapts its own legs
 
 
-class Facade:
-    """The framework-free methods of a HybridRRFRetriever."""
+class HybridRetriever(Options):
+    """The framework-free part of a HybridRRFRetriever. Its options are plain attributes."""
+
+    retrievers: Any
 
     @property
-    def engine(self) -> Engine:
-        """The legs and the settings."""
-        raise NotImplementedError
+    def plan(self) -> Plan:
+        """The legs and the options as they are now."""
+        options = Options(**{name: getattr(self, name) for name in OPTION_NAMES})
+        return Plan(self._legs(), options)
 
     def search(self, query: str, k: int | None = None, filter: Any = None) -> SearchResult:
         """The top hits, with the whole candidate pool and each leg's list as attributes."""
-        return self.engine.search(query, k, filter)
+        return pipeline.search(self.plan, query, k, filter)
+
+    async def asearch(self, query: str, k: int | None = None, filter: Any = None) -> SearchResult:
+        """`search`, without blocking the event loop."""
+        return await off_loop(partial(self.search, query, k, filter))
 
     def refresh(self) -> None:
-        """Have the legs that mirror a Chroma collection take in other programs' writes now."""
-        for leg in self.engine.legs.values():
-            leg.refresh()
+        """Have the legs that mirror a vector store take in other programs' writes now."""
+        for leg in self._legs().values():
+            if mirror := offering(leg, Refreshes):
+                mirror.refresh()
+
+    @classmethod
+    def from_vector_store(cls, store: Any, embedding: Any = ..., **settings: Any) -> Self:
+        """Hybrid search on a store that is already filled. See `HybridIndex.from_vector_store`."""
+        index = HybridIndex.from_vector_store(store, embedding, **_index_options(settings))
+        return cls._over(index, settings)
 
     @classmethod
     def from_chroma(cls, store: Any, embedding: Any = ..., **settings: Any) -> Self:
-        """Hybrid search on a Chroma collection as it is. See `HybridIndex.from_chroma`."""
-        from hybrid_rrf.index.hybrid_index import HybridIndex
-
-        options = _take(settings, (*_INDEX_OPTIONS, "max_staleness"))
-        index = HybridIndex.from_chroma(store, embedding, **options)
+        """`from_vector_store`, for Chroma."""
+        index = HybridIndex.from_chroma(store, embedding, **_index_options(settings))
         return cls._over(index, settings)
 
     @classmethod
     def _from_chunks(cls, chunks: Iterable[Any], embedding: Any, settings: dict[str, Any]) -> Self:
-        from hybrid_rrf.index.hybrid_index import HybridIndex
-
-        index = HybridIndex(None, embedding, **_take(settings, _INDEX_OPTIONS))
+        index = HybridIndex(None, embedding, **_index_options(settings))
         retriever = cls._over(index, settings)  # a bad setting fails before embedding
         index.upsert(chunks)
         return retriever
 
     @classmethod
-    def _over(cls, index: Any, settings: dict[str, Any]) -> Self:
-        from hybrid_rrf.index.hybrid_index import with_auto_default
-
+    def _over(cls, index: HybridIndex, settings: dict[str, Any]) -> Self:
         return cls(**{"retrievers": dict(index.legs), **with_auto_default(settings)})
+
+    def _legs(self) -> Mapping[str, Leg]:
+        raise NotImplementedError
+
+    def _take_options(self, arguments: Mapping[str, Any]) -> None:
+        """Set the options among a constructor's arguments. Bad ones fail now."""
+        for name, value in arguments.items():
+            setattr(self, name, value)
+        scope_of(self.plan)
+
+
+def split_options(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A constructor's arguments as our options, with `settings=` spread out, and all the rest."""
+    rest = unpack_settings(arguments)
+    return {name: rest.pop(name) for name in OPTION_NAMES if name in rest}, rest
+
+
+def _index_options(settings: dict[str, Any]) -> dict[str, Any]:
+    """Take the arguments that are for the index out of those for the retriever."""
+    names = ("language", "k1", "b", "max_staleness")
+    return {name: settings.pop(name) for name in names if name in settings}
 
 
 def _identities(retrievers: Any) -> Any:
-    if isinstance(retrievers, (list, tuple)):
+    if isinstance(retrievers, list | tuple):
         return list(map(id, retrievers))
     return isinstance(retrievers, Mapping) and [*retrievers, *map(id, retrievers.values())]
-
-
-def _take(arguments: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return {name: arguments.pop(name) for name in names if name in arguments}

@@ -294,10 +294,18 @@ def test_different_filters_are_an_error():
         lambda: chroma(P, search_kwargs={"where_document": {"$contains": "seal"}}),
         lambda: chroma(P, search_kwargs={"ids": ["a"]}),
         lambda: hybrid(chroma(P, search_kwargs={"where_document": {"$contains": "seal"}})),
-        lambda: llama_bm25(P, filters=RED),
         lambda: VectorIndexRetriever(llama_simple(P)._index, node_ids=["a"]),
+        lambda: VectorIndexRetriever(llama_chroma(P)._index, node_ids=["a"]),
     ],
 )
+@pytest.mark.parametrize("named", [True, False])
+def test_a_store_says_which_of_the_other_legs_hits_pass_its_own_filter(leg, named):
+    documents = P if named else [Document(d.page_content, metadata=d.metadata) for d in P]
+    [hit] = hybrid(leg(), RankBM25Retriever.from_documents(documents)).search("pump")
+    assert (hit.id, len(hit.metadata["rrf_legs"])) == ("a", 2)
+
+
+@pytest.mark.parametrize("leg", [lambda: llama_bm25(P, filters=RED)])
 def test_a_filter_that_cannot_be_shared_is_an_error(leg):
     with pytest.raises(FilterError, match="cannot be applied to the other legs"):
         hybrid(leg(), fixed(*P))

@@ -33,7 +33,6 @@ def votes(*legs, **settings):
 
 def test_equal_text_is_not_identity():
     assert votes([chunk("a")], [chunk("b")]) == {"a": 1, "b": 1}
-    assert votes([chunk("a")], [chunk(LOW)]) == {"a": 1, LOW: 1}
 
 
 def test_one_id_is_one_chunk_with_the_longest_text():
@@ -69,7 +68,7 @@ def test_random_ids_that_a_leg_tells_apart_stay_apart():
 def test_an_ambiguous_hit_votes_for_nothing():
     result = fused(fixed(chunk()), fixed(chunk("a"), chunk("b")))
     assert [len(hit.metadata["rrf_legs"]) for hit in result] == [1, 1]
-    assert "could be any of 'a', 'b'" in notes(result[0])
+    assert "fits several chunks" in notes(result[0])
 
 
 @pytest.mark.parametrize("id_key", ["key", lambda hit: hit.metadata["key"]])

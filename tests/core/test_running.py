@@ -121,10 +121,10 @@ def test_a_hung_leg_does_not_keep_the_process_alive():
     program = """
 import time
 from hybrid_rrf.adapters import Leg
-from hybrid_rrf.core.pipeline import Engine, Settings
+from hybrid_rrf import HybridRRFRetriever
 class Hung(Leg):
     def search(self, request): time.sleep(600)
-try: Engine({"hung": Hung()}, Settings(), timeout=0.01).search("q")
+try: HybridRRFRetriever({"hung": Hung()}, timeout=0.01).search("q")
 except TimeoutError: print("gave up")
 """
     assert (

@@ -28,7 +28,7 @@ def hash_of(text):
 
 
 def weights(result):
-    return result.ballot.weights
+    return result.fusion.weights
 
 
 @pytest.mark.parametrize(("embedding", "blind"), [(reads_only_latin, True), (word_vectors, False)])
@@ -103,7 +103,7 @@ def test_only_an_index_with_nothing_given_is_automatic(index):
     assert [retriever.search("pump seal")[0].score for retriever in plain] == [2 / 61] * 3
     asked = HybridRRFRetriever(retrievers=index.legs, weights="auto")
     assert asked.search("pump") == index.as_retriever().search("pump") == index.search("pump")
-    assert "(9 + rank)" in index.as_retriever(weights="auto", c=9).search("pump").ballot.rule
+    assert "(9 + rank)" in index.as_retriever(weights="auto", c=9).search("pump").rule
 
 
 def test_minmax(index):

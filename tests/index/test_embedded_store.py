@@ -70,8 +70,8 @@ class AgainstADictionary(RuleBasedStateMachine):
             }
             assert all(hit.text == self.model[hit.id]["text"] for hit in result)
             assert (
-                result.ballot.rankings["lexical"].scores
-                == fresh.search(query, filter=where).ballot.rankings["lexical"].scores
+                result.fusion.lists["lexical"].scores
+                == fresh.search(query, filter=where).fusion.lists["lexical"].scores
             )
 
     def teardown(self):

@@ -28,7 +28,7 @@ def test_idf_is_global_and_scores_are_the_embedded_indexs(opensearch, cluster_na
     rankings = []
     for index in (remote, local):
         index.upsert(ROWS)
-        rankings.append(index.search("part3 seal").ballot.rankings)
+        rankings.append(index.search("part3 seal").fusion.lists)
     assert rankings[0]["lexical"].ids == rankings[1]["lexical"].ids
     for leg in ("lexical", "semantic"):
         assert rankings[0][leg].scores == pytest.approx(rankings[1][leg].scores, abs=1e-5)

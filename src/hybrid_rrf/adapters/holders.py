@@ -1,27 +1,33 @@
 """Find the retrievers inside a chain, an ensemble or a user's own class."""
 
-from collections.abc import Iterator
-from itertools import takewhile
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, partial
+from itertools import islice
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-from hybrid_rrf.adapters.registry import LLAMA_RETRIEVER, RUNNABLE, adapt
+from hybrid_rrf.adapters.inspection import state_of
+from hybrid_rrf.adapters.registry import LLAMA_RETRIEVER, RUNNABLE
 from hybrid_rrf.core.chunks import is_a
-from hybrid_rrf.core.legs import Leg
 
 _RETRIEVERS = (("langchain_core.retrievers", "BaseRetriever"), LLAMA_RETRIEVER)
+_DATA = (str, int, float, type, type(None))
+_LEVELS = 6
+_LONGEST_READ = 200  # a container in which this many members hold no retriever is data
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-def held_legs(holder: Any) -> list[tuple[str, Any, Leg]]:
-    """Each part with its attribute's name and its leg, unless it leads back to the holder."""
-    parts = parts_of(holder)
+def held_retrievers(holder: Any) -> list[Any]:
+    """The parts of an object that find hits, but for any that leads back to it."""
+    parts = {id(part): (part, _reachable(part, {})) for part in _parts(holder)}
     return [
-        (name, part, adapt(part)) for name, part in parts if id(holder) not in _reachable(part, {})
+        part
+        for part, reached in parts.values()
+        if id(holder) not in reached and any(map(is_retriever, reached.values()))
     ]
-
-
-def finds_hits(part: Any) -> bool:
-    """False for a chain's prompt, model or plain function."""
-    return any(map(is_retriever, _reachable(part, {}).values()))
 
 
 def is_retriever(thing: Any) -> bool:
@@ -29,40 +35,68 @@ def is_retriever(thing: Any) -> bool:
     return any(is_a(thing, *kind) for kind in _RETRIEVERS)
 
 
-def state_of(retriever: Any) -> dict[str, Any]:
-    """An object's attributes, with those that pydantic keeps apart."""
-    state: dict[str, Any] = vars(retriever)
-    private: dict[str, Any] | None = getattr(retriever, "__pydantic_private__", None)
-    return state | private if private else state
-
-
-def parts_of(holder: Any) -> Iterator[tuple[str, Any]]:
-    """The runnables and retrievers in an object's attributes, alone or in lists and dicts."""
-    return ((name, part) for name, value in state_of(holder).items() for part in _within(value, 2))
-
-
-def swapped(value: Any, old: Any, new: Any) -> Any:
-    """A copy of an attribute's value with another part in one's place."""
+def swapped(value: Any, new: Mapping[int, Any], levels: int = _LEVELS) -> Any:
+    """A value with new parts in place of those that have these ids, or else the value itself."""
+    if not (levels and type(value) in (dict, list, tuple) and any(_within([value], levels, set()))):
+        return new.get(id(value), value)
     if isinstance(value, dict):
-        return {key: swapped(part, old, new) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [swapped(part, old, new) for part in value]
-    return new if value is old else value
-
-
-def _within(value: Any, levels: int) -> list[Any]:
-    if is_a(value, *RUNNABLE) or is_a(value, *LLAMA_RETRIEVER):
-        return [value]
-    if not (levels and isinstance(value, dict | list | tuple)):
-        return []
-    inner = (_within(v, levels - 1) for v in (value.values() if isinstance(value, dict) else value))
-    return [part for parts in takewhile(bool, inner) for part in parts]  # documents can be many
+        return {key: swapped(part, new, levels - 1) for key, part in value.items()}
+    return type(value)(swapped(part, new, levels - 1) for part in value)
 
 
 def _reachable(part: Any, seen: dict[int, Any]) -> dict[int, Any]:
-    """A part and all that it holds, which may lead back to it."""
     seen[id(part)] = part
-    for _, inner in parts_of(part):
+    for inner in _parts(part):
         if id(inner) not in seen:
             _reachable(inner, seen)
     return seen
+
+
+def _parts(holder: Any) -> Iterator[Any]:
+    return _within(state_of(holder).values(), _LEVELS, {id(holder)})
+
+
+def _within(values: Iterable[Any], levels: int, seen: set[int]) -> Iterator[Any]:
+    """The runnables and retrievers among some values and all that those hold."""
+    for value in values:
+        if isinstance(value, _DATA) or type(value).__name__ == "Document" or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if is_a(value, *RUNNABLE) or is_a(value, *LLAMA_RETRIEVER):
+            yield value
+        elif levels:
+            members = iter(_members(value))
+            while found := list(_within(islice(members, _LONGEST_READ), levels - 1, seen)):
+                yield from found
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return list(islice(value.values(), 100 * _LONGEST_READ))  # another thread may change it
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, FunctionType):
+        return _used_by(value) if _is_users(value.__module__) else []
+    is_plain = isinstance(value, SimpleNamespace) or _is_users(type(value).__module__)
+    return state_of(value).values() if is_plain else []
+
+
+def _used_by(function: FunctionType) -> list[Any]:
+    try:
+        used = inspect.getclosurevars(function)
+    except ValueError:  # it names a variable that has no value yet
+        return []
+    return [*used.nonlocals.values(), *used.globals.values(), *(function.__defaults__ or ())]
+
+
+@cache
+def _is_users(module: str | None) -> bool:
+    """Whether code is the user's own. The clients and models of libraries are not searched."""
+    name = (module or "").partition(".")[0]
+    if name in sys.stdlib_module_names or name == "hybrid_rrf":
+        return False
+    return not (getattr(sys.modules.get(name), "__file__", None) or "").startswith(_LIBRARIES)

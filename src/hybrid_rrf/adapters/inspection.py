@@ -2,17 +2,9 @@
 
 import copy
 import inspect
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
-
-from hybrid_rrf.core.errors import FilterError
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Filter, all_of
-from hybrid_rrf.core.legs import OpaqueFilter
-
-_FILTER_ARGUMENTS = ("filter", "filters", "where", "pre_filter", "expr")
-_OPAQUE_ARGUMENTS = ("where_document", "ids")
-
-OwnFilters = list[Filter | OpaqueFilter]
 
 
 def is_stock(thing: Any, module: str, *methods: str) -> bool:
@@ -21,45 +13,33 @@ def is_stock(thing: Any, module: str, *methods: str) -> bool:
     return all(getattr(method, "__module__", "").startswith(module) for method in found)
 
 
-def takes(thing: Any, method: str, argument: str) -> bool:
-    """Whether a method declares an argument."""
+def parameters(thing: Any, method: str) -> Mapping[str, inspect.Parameter]:
+    """The parameters that a method declares."""
     function = _method(thing, method)
-    return callable(function) and argument in inspect.signature(function).parameters
+    return _parameters(function) if callable(function) else {}
 
 
 def altered(retriever: Any, /, **changes: Any) -> Any:
     """A shallow copy with other attributes, so that calls from many threads never meet."""
+    if not changes:
+        return retriever
     clone = copy.copy(retriever)
-    vars(clone).update(changes)
+    private = getattr(clone, "__pydantic_private__", None) or {}
+    for name, value in changes.items():
+        (private if name in private else vars(clone))[name] = value
     return clone
 
 
-def read_filter(source: Any) -> OwnFilters:
-    """A leg's own filter in our terms, or else marked as one that we cannot read."""
-    try:
-        where = parse_filter(source)
-    except FilterError as error:
-        return [OpaqueFilter(str(error).rstrip("."))]
-    return [] if where is None else [where]
+def state_of(thing: Any) -> dict[str, Any]:
+    """An object's attributes, with those that pydantic keeps apart."""
+    state: dict[str, Any] = getattr(thing, "__dict__", {})
+    private: dict[str, Any] | None = getattr(thing, "__pydantic_private__", None)
+    return state | private if private else state
 
 
-def read_arguments(arguments: Any) -> OwnFilters:
-    """The filters among the keyword arguments that a retriever hands to its store."""
-    found: OwnFilters = []
-    for name, value in arguments.items() if isinstance(arguments, dict) else ():
-        if name in _FILTER_ARGUMENTS:
-            found += read_filter(value)
-        elif name in _OPAQUE_ARGUMENTS and value is not None:
-            found.append(OpaqueFilter(name))
-    return found
-
-
-def is_within(own: Any, where: Filter | None) -> bool:
-    """Whether a filter already says all that a leg's own does."""
-    return all(
-        not isinstance(part, OpaqueFilter) and all_of(where, part) == where
-        for part in read_filter(own)
-    )
+@lru_cache(256)
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
 
 
 def _method(thing: Any, name: str) -> Any:

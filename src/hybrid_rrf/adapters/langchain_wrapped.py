@@ -4,37 +4,45 @@ from collections.abc import Sequence
 from typing import Any
 
 from langchain_core.runnables import RunnableBinding, RunnableConfig, ensure_config
-from langchain_core.runnables.config import merge_configs, set_config_context
+from langchain_core.runnables.config import merge_configs
 from langchain_core.runnables.configurable import DynamicRunnable
 
 from hybrid_rrf.adapters import registry
 from hybrid_rrf.adapters.inspection import altered, is_stock
 from hybrid_rrf.adapters.langchain_any import LangChainLeg
-from hybrid_rrf.core.filters import Filter
-from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request
+from hybrid_rrf.adapters.langchain_runs import search_as_run
+from hybrid_rrf.core.capabilities import Wraps
+from hybrid_rrf.core.errors import FilterError
+from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
 
 
-class WrappedLeg(Leg):
+class WrappedLeg(Leg, Wraps):
     """Works out, for each call's config, which retriever is really being asked."""
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
-        self._default, arguments, _ = _unwrap(wrapper, {})
-        self._default_leg = _leg_for(self._default, arguments)
-        self.traced_by = self._default_leg.traced_by
+        self._default, self._arguments, _ = _unwrap(wrapper, {})
+        self._default_leg = _leg_for(self._default, self._arguments)
 
     def search(self, request: Request) -> Ranking:
-        leg, config = self._resolve()
-        with set_config_context(config) as context:
-            return context.run(leg.search, request)
+        retriever, _, config = _unwrap(self._wrapper, ensure_config())
+        return search_as_run(type(retriever).__name__, self.current(), request, config)
 
-    def own_filters(self) -> Sequence[Filter | OpaqueFilter]:
-        return self._resolve()[0].own_filters()
+    def own_filters(self) -> Sequence[Restriction]:
+        leg = self.current()
+        found = leg.own_filters()
+        if not found and leg is not self._default_leg and self._default_leg.own_filters():
+            raise FilterError(
+                "The call's config removes the filter that a leg has by default, which would let "
+                "every chunk through. Configure a filter, or leave that setting out."
+            )
+        return found
 
-    def _resolve(self) -> tuple[Leg, RunnableConfig]:
-        retriever, arguments, config = _unwrap(self._wrapper, ensure_config())
-        unchanged = retriever is self._default and not arguments
-        return self._default_leg if unchanged else _leg_for(retriever, arguments), config
+    def current(self) -> Leg:
+        retriever, arguments, _ = _unwrap(self._wrapper, ensure_config())
+        if retriever is self._default and not arguments:
+            return self._default_leg
+        return _leg_for(retriever, arguments)
 
 
 def adapt(retriever: Any) -> Leg | None:

@@ -5,49 +5,42 @@ from typing import Any
 
 from llama_index.core.schema import QueryBundle
 
-from hybrid_rrf.adapters.inspection import OwnFilters, is_stock
-from hybrid_rrf.adapters.unknown import UnknownLeg
-from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request
+from hybrid_rrf.adapters.depth import ranking_of
+from hybrid_rrf.adapters.general import GeneralLeg
+from hybrid_rrf.adapters.inspection import is_stock
+from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction
+from hybrid_rrf.core.running import once
+from hybrid_rrf.core.threads import called_from_async, wait_for
 
 
-class LlamaIndexLeg(UnknownLeg):
+class LlamaIndexLeg(GeneralLeg):
     """Calls the retriever as LlamaIndex would."""
-
-    traced_by: str | None = "llama_index"
 
     def __init__(self, retriever: Any) -> None:
         super().__init__(retriever)
         # The inherited async methods block the loop, so those retrievers run on our thread.
-        self.has_async = not is_stock(retriever, "llama_index.core.base.", "_aretrieve")
         store = getattr(retriever, "_vector_store", None)
-        if is_stock(store, "llama_index.core.vector_stores.types", "aquery"):
-            self.has_async = False
-
-    def search(self, request: Request) -> Ranking:
-        bundle = bundle_of(request)
-        return self.filter_afterwards(
-            lambda count: self.ask(self.deepened(count), bundle, request), request
+        self._has_async = not (
+            is_stock(retriever, "llama_index.core.base.", "_aretrieve")
+            or is_stock(store, "llama_index.core.vector_stores.types", "aquery")
         )
 
-    def own_filters(self) -> OwnFilters:
+    def ask(self, retriever: Any, request: Request, count: int) -> Ranking:
+        bundle = once((self, request.query), lambda: self.bundle_for(request))
+        if self._has_async and called_from_async():
+            return ranking_of(wait_for(retriever.aretrieve(bundle)))
+        return ranking_of(retriever.retrieve(bundle))
+
+    def bundle_for(self, request: Request) -> QueryBundle:
+        """A bundle for this leg alone: a vector retriever writes its model's embedding into it."""
+        if request.bundle is None:
+            return QueryBundle(request.query)
+        bundle: QueryBundle = replace(request.bundle, query_str=request.query)
+        return bundle
+
+    def own_filters(self) -> list[Restriction]:
         masked = getattr(self.retriever, "corpus_weight_mask", None)
         return super().own_filters() + ([OpaqueFilter("a mask over its corpus")] if masked else [])
-
-    def ask(self, retriever: Any, bundle: QueryBundle, request: Request) -> Ranking:
-        """Call a retriever."""
-        if request.loop is not None and self.has_async:
-            nodes = request.wait_for(retriever.aretrieve(bundle))
-        else:
-            nodes = retriever.retrieve(bundle)
-        ids, scores = [node.node.id_ for node in nodes], [node.score for node in nodes]
-        if None in scores:
-            return Ranking.lazy(ids, nodes)
-        return Ranking.lazy(ids, nodes, scores, "similarity")
-
-
-def bundle_of(request: Request) -> QueryBundle:
-    """A bundle for one leg alone: a vector retriever writes its model's embedding into it."""
-    return QueryBundle(request.query) if request.bundle is None else replace(request.bundle)
 
 
 def adapt(retriever: Any) -> Leg:

@@ -7,6 +7,7 @@ import numpy as np
 
 from hybrid_rrf.adapters.inspection import is_stock
 from hybrid_rrf.adapters.scored import best_rows
+from hybrid_rrf.core.capabilities import Scans
 from hybrid_rrf.core.chunks import Chunk, Metadata
 from hybrid_rrf.core.filters import Filter, keys_of
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request
@@ -16,7 +17,7 @@ from hybrid_rrf.core.threads import ForkSafeLock
 _stemming = ForkSafeLock()
 
 
-class LlamaBM25Leg(Leg):
+class LlamaBM25Leg(Leg, Scans):
     """Asks the retriever's bm25s index for every score."""
 
     def __init__(self, retriever: Any) -> None:

@@ -1,41 +1,50 @@
 """A HybridRRFRetriever of either framework, as a leg of another."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
-from hybrid_rrf.adapters.inspection import OwnFilters, is_stock, read_filter
+from hybrid_rrf.adapters.inspection import is_stock
+from hybrid_rrf.core.capabilities import Refreshes, Scans, offering
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.core.pipeline import Call
+from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
+from hybrid_rrf.core.pipeline import search
 
 
-class NestedLeg(Leg):
+class NestedLeg(Leg, Refreshes, Scans):
     """Hands the depth and the filter to the inner retriever's own legs."""
 
     def __init__(self, retriever: Any) -> None:
         self._retriever = retriever
 
     def search(self, request: Request) -> Ranking:
-        call = Call(bundle=request.bundle, loop=request.loop, shared=request.shared)
-        result = self._retriever.engine.search(request.query, request.depth, request.filter, call)
-        scores = [hit.score for hit in result]
+        plan, query = self._retriever.plan, request.query
+        result = search(
+            plan, query, request.depth, request.filter, bundle=request.bundle, hits_only=True
+        )
         # A fingerprint is no id: the outer retriever may yet find the chunk's real one.
         hits = [
-            Chunk(None if hit.id in result.unnamed else hit.id, hit.text, hit.metadata, hit.node)
+            Chunk(None, hit.text, hit.metadata, hit.node) if hit.id in result.unnamed else hit
             for hit in result
         ]
-        return Ranking.of(hits, scores, score_kind="fused", notes=result.notes, filtered=True)
+        ranking = Ranking.of(hits, [hit.score for hit in result], score_kind="fused")
+        return replace(ranking, notes=result.notes, filtered=True)
 
-    def own_filters(self) -> OwnFilters:
-        engine = self._retriever.engine
-        shared = [
-            f for leg in engine.legs.values() if engine.share_filters for f in leg.own_filters()
-        ]
-        return read_filter(engine.filter) + shared
+    def own_filters(self) -> list[Restriction]:
+        plan = self._retriever.plan
+        own = parse_filter(plan.options.filter)
+        shared = plan.legs.values() if plan.options.share_filters else ()
+        return [*([own] if own else []), *(r for leg in shared for r in leg.own_filters())]
+
+    def refresh(self) -> None:
+        self._retriever.refresh()
 
     def scan(self, names: Sequence[str] | None) -> Iterable[Chunk] | None:
-        scans = [leg.scan(None) for leg in self._retriever.engine.active.values()]
-        return None if None in scans else (chunk for scan in scans for chunk in scan)
+        legs = [offering(leg, Scans) for leg in self._retriever.plan.active.values()]
+        scans = [leg and leg.scan(None) for leg in legs]
+        return None if None in scans else chain.from_iterable(scans)
 
 
 def adapt(retriever: Any) -> Leg | None:

@@ -1,19 +1,21 @@
 """LangChain retrievers over rank-bm25: ours, and `langchain-community`'s `BM25Retriever`."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from hybrid_rrf.adapters.general import StandsIn
 from hybrid_rrf.adapters.inspection import is_stock
+from hybrid_rrf.adapters.langchain_any import LegRetriever
 from hybrid_rrf.adapters.scored import best_rows
 from hybrid_rrf.core.arrays import Array
+from hybrid_rrf.core.capabilities import Scans
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.threads import ForkSafeLock
-from hybrid_rrf.index.trust import lexical_trust
+from hybrid_rrf.core.weighing import lexical_trust
 from hybrid_rrf.lexical.postings import Postings
 
 _OWNERS = ("hybrid_rrf.langchain.rank_bm25", "langchain_community.retrievers.bm25")
@@ -21,7 +23,7 @@ _inverted: WeakKeyDictionary[Any, tuple[Any, Postings, Array]] = WeakKeyDictiona
 _inverting = ForkSafeLock()
 
 
-class RankBM25Leg(Leg):
+class RankBM25Leg(Leg, Scans, StandsIn):
     """Scores the retriever's own statistics, but visits only the documents that hold a term."""
 
     def __init__(self, retriever: Any) -> None:
@@ -37,22 +39,18 @@ class RankBM25Leg(Leg):
         scores, matched = score(vectorizer, terms)
         rows = best_rows(scores, matched, request, lambda row: documents[row].metadata)
         found = [documents[row] for row in rows]
-        return Ranking.lazy(
+        return Ranking(
             [document.id or None for document in found],
-            found,
+            lambda positions: [to_chunk(found[at]) for at in positions],
             scores[rows].tolist(),
             "bm25",
             filtered=True,
-            trust=partial(lexical_trust, terms, vectorizer.doc_freqs[rows[0]] if rows else ()),
+            confidence=lexical_trust(terms, vectorizer.doc_freqs[rows[0]] if rows else ()),
         )
 
-    def deepened(self, count: int) -> Any:
-        """Our class, unless this is a subclass: it does not pad its list with non-matches."""
-        from hybrid_rrf.langchain.rank_bm25 import RankBM25Retriever
-
-        if type(self._retriever).__module__ not in _OWNERS:
-            return None
-        return RankBM25Retriever.model_construct(**vars(self._retriever) | {"k": count})
+    def stand_in(self, count: int) -> Any:
+        """Unlike `BM25Retriever`, the leg does not pad its list with chunks that do not match."""
+        return LegRetriever(leg=self, count=count)
 
     def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
         return map(to_chunk, self._retriever.docs)

@@ -15,8 +15,8 @@ LLAMA_RETRIEVER = ("llama_index.core.base.base_retriever", "BaseRetriever")
 
 # An adapter's module is imported only for a retriever of its own framework.
 _BUILT_IN = {
-    RUNNABLE: ("nested", "langchain_wrapped", "rank_bm25", "langchain_vector", "langchain_any"),
-    LLAMA_RETRIEVER: ("nested", "llama_bm25", "llama_vector", "llama_any"),
+    RUNNABLE: ("nested", "langchain_wrapped", "rank_bm25", "langchain_stores", "langchain_any"),
+    LLAMA_RETRIEVER: ("nested", "llama_bm25", "llama_stores", "llama_any"),
 }
 
 
@@ -34,7 +34,7 @@ def adapt(retriever: Any) -> Leg:
     hint = " Call its as_retriever()." if hasattr(retriever, "as_retriever") else ""
     raise TypeError(
         f"A {type(retriever).__name__} cannot be a leg. Give a LangChain retriever or runnable, "
-        f"a LlamaIndex retriever, or one of a HybridIndex's legs.{hint}"
+        f"a LlamaIndex retriever, one of a HybridIndex's legs, or as_leg(function).{hint}"
     )
 
 

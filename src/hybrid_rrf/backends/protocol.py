@@ -51,6 +51,7 @@ class Backend(ABC):
     # The names of a leg's own search arguments that we understand. Any other is refused.
     restricting: ClassVar[frozenset[str]] = frozenset()
     harmless: ClassVar[frozenset[str]] = frozenset()
+    filter_argument = "filter"  # the one that holds a filter in the dictionary form
     arguments: Mapping[str, Any] = {}
 
     @abstractmethod
@@ -94,12 +95,16 @@ class Backend(ABC):
 
         If this is None, the store is asked which of the other legs' hits pass.
         """
-        if self.restricting.intersection(self.arguments) == {"filter"}:
+        if self.restricting.intersection(self.arguments) == {self.filter_argument}:
             with suppress(FilterError):
-                where = parse_filter(self.arguments["filter"])
+                where = parse_filter(self.arguments[self.filter_argument])
                 if where and not any(condition.instants for condition in conditions_of(where)):
                     return where
         return None
+
+    def rejects_filter(self) -> bool:
+        """Whether the store would refuse the `filter_argument`, which we then apply ourselves."""
+        return False
 
     def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
         """`arguments` with `where` added, for a search that the framework runs, such as MMR."""

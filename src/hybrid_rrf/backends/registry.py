@@ -40,3 +40,39 @@ def backend_for(source: Any) -> Backend | None:
                 backend.embedding = index._embed_model
             return backend
     return None
+
+
+def has_own_search(store: Any) -> bool:
+    """Whether a subclass has changed a store's search, which may then hide some chunks."""
+    kinds = type(store).__mro__
+    names = [f"{kind.__module__}.{kind.__name__}" for kind in kinds]
+    stock = next((at for at, name in enumerate(names) if name in BACKENDS), 0)
+    methods = [n for kind in kinds[:stock] for n, value in vars(kind).items() if callable(value)]
+    return any("search" in method or "query" in method for method in methods)
+
+
+def attached(source: Any) -> Backend:
+    """The backend for a store that a user has handed over, or an error that says what to do."""
+    backend = (
+        None if has_own_search(getattr(source, "vector_store", source)) else backend_for(source)
+    )
+    if backend is None:
+        raise TypeError(
+            f"hybrid-rrf has no backend for this {type(source).__name__}, as it is set up. It has "
+            f"them for {', '.join(sorted(set(BACKENDS.values())))}; where LlamaIndex keeps the "
+            "text apart, give the VectorStoreIndex. For any other store, wrap its retriever: "
+            "HybridRRFRetriever([bm25, store.as_retriever()]). Or subclass "
+            "hybrid_rrf.backends.Backend, and give that here."
+        )
+    return backend
+
+
+def own_embedding(backend: Backend) -> Any:
+    """The model that a store was given. A guess would rank at random."""
+    if backend.embedding is None:
+        raise ValueError(
+            "This store does not say which model made its vectors. Pass that model as embedding=. "
+            'If Chroma embedded the texts itself, that is embedding="all-MiniLM-L6-v2". '
+            "Pass embedding=None for lexical search alone."
+        )
+    return backend.embedding

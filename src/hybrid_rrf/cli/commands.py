@@ -10,10 +10,11 @@ from typing import Any
 import platformdirs
 
 import hybrid_rrf
+from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.errors import FilterError, require
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, keys_of
-from hybrid_rrf.core.pipeline import Engine, check_query
+from hybrid_rrf.core.plan import Options, Plan
 from hybrid_rrf.core.rendering import printable
 from hybrid_rrf.core.settings import Settings
 from hybrid_rrf.files.folder import FILE_KEY, digest, is_beir, sync
@@ -25,11 +26,11 @@ from hybrid_rrf.index.local_model import DEFAULT_MODEL
 
 def search(arguments: Namespace) -> None:
     """Print the best chunks for a query."""
-    check_query(arguments.query)
+    pipeline.checked_query(arguments.query)
     options = _options(arguments)
     corpus = _open(arguments)
-    _warn_of_unknown_keys(corpus, options["filter"])
-    result = Engine(corpus.legs, **options).search(arguments.query)
+    _warn_of_unknown_keys(corpus, options.filter)
+    result = pipeline.search(Plan(corpus.legs, options), arguments.query)
     for hit in result:
         hit.metadata.pop(FILE_KEY, None)
     if arguments.json:
@@ -105,13 +106,13 @@ def _report(arguments: Namespace, may_generate: bool) -> Any:
         raise ValueError("Tuning needs labelled queries. Give a JSON Lines or CSV file of them.")
     queries = labelled and load_queries(labelled)  # a bad row is reported before any embedding
     corpus = _open(arguments)
-    _warn_of_unknown_keys(corpus, options["filter"])
+    _warn_of_unknown_keys(corpus, options.filter)
     queries = queries or hybrid_rrf.identifier_queries(corpus)
-    return hybrid_rrf.evaluate(Engine(corpus.legs, **options), queries, options["settings"].k)
+    return hybrid_rrf.evaluate(Plan(corpus.legs, options), queries, options.k)
 
 
-def _options(arguments: Namespace) -> dict[str, Any]:
-    """An engine's arguments, checked before the slow work of indexing."""
+def _options(arguments: Namespace) -> Options:
+    """A search's options, checked before the slow work of indexing."""
     given = {
         name: value
         for name in ("k", "c", "settings")
@@ -123,7 +124,7 @@ def _options(arguments: Namespace) -> dict[str, Any]:
         raise FilterError(f'--filter is not JSON such as \'{{"team": "red"}}\': {error}') from None
     if arguments.filter is not None and not isinstance(where, dict):
         raise FilterError('--filter must be a JSON object, such as \'{"team": "red"}\'.')
-    return {"settings": Settings(**with_auto_default(given)), "filter": parse_filter(where)}
+    return Options(**vars(Settings(**with_auto_default(given))), filter=parse_filter(where))
 
 
 def _model(arguments: Namespace) -> Any:

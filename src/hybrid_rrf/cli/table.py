@@ -26,9 +26,9 @@ def print_result(result: SearchResult, language: str) -> None:
             str(hit.rank), f"{hit.score:.4f}", *ranks, _describe(hit, result.query, terms, analyzer)
         )
     console.print(table if result else "Nothing was found.")
-    weights = ", ".join(f"{name} {weight:g}" for name, weight in result.ballot.weights.items())
+    weights = ", ".join(f"{name} {weight:g}" for name, weight in result.fusion.weights.items())
     console.print(Text(f"This is a {result.notice}.", "bold"))
-    console.print(Text(f"score = {result.ballot.rule}: {weights}", "dim"))
+    console.print(Text(f"score = {result.rule}: {weights}", "dim"))
     for note in result.all_notes():
         console.print(Text(printable(f"Note: {note}")))
 

@@ -1,7 +1,6 @@
 """The keys that say what a result is, and how its score came about."""
 
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any
 
 from hybrid_rrf.core.chunks import to_chunk
@@ -20,16 +19,6 @@ EXPLANATION = (
     f"These passages are a {NOTICE}: a high rank does not show that a passage is true, "
     "current or an answer to the question."
 )
-
-
-@lru_cache(64)
-def describe_rule(method: str, c: float, auto: bool) -> str:
-    """The formula behind a score, as text."""
-    if method == "minmax":
-        rule = "minmax: sum(weight * (score - min) / (max - min))"
-    else:
-        rule = f"sum(weight / ({c:.15g} + rank))"
-    return f"{rule}, auto weights" if auto else rule
 
 
 def format_context(results: Iterable[Any]) -> str:

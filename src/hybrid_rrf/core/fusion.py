@@ -2,49 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import chain
-from math import fsum, inf
+from dataclasses import dataclass, replace
+from math import fsum
 from typing import Any
 
+from hybrid_rrf.core.legs import Confidence
 from hybrid_rrf.core.settings import DEFAULT_C, PerLeg, Settings
 
-Totals = dict[str, float]
-Votes = Sequence[float]  # what a leg gives its first hit, its second hit, and so on
 
+@dataclass(frozen=True, slots=True)
+class RankedList:
+    """What one leg brings to the fusion: distinct ids, best first."""
 
-@lru_cache(64)
-def rank_votes(count: int, weight: float, c: float) -> Votes:
-    """The votes of a leg that returned `count` distinct ids."""
-    return [weight / (c + rank) for rank in range(1, count + 1)]
+    ids: Sequence[str]
+    scores: Sequence[float] | None = None
+    score_kind: str | None = None
+    confidence: Confidence = Confidence()  # noqa: RUF009
 
-
-def minmax_votes(scores: Sequence[float], weight: float) -> Votes:
-    """The opt-in alternative: a leg's scores stretched so that its worst is 0 and its best 1."""
-    low, high = min(scores, default=0), max(scores, default=0)
-    return [weight * ((score - low) / (high - low) if high > low else 1) for score in scores]
-
-
-def tally(legs: Sequence[tuple[Sequence[str], Votes]]) -> Totals:
-    """Add up each id's votes, in a way that the order of the legs cannot change."""
-    if len(legs) > 2:  # plain addition of three floats depends on their order
-        given = defaultdict(list)
-        for id_, vote in chain.from_iterable(zip(*leg, strict=True) for leg in legs):
-            given[id_].append(vote)
-        return {id_: fsum(votes) for id_, votes in given.items()}
-    totals = dict(zip(*legs[0], strict=True))
-    for ids, votes in legs[1:]:
-        for id_, vote in zip(ids, votes, strict=True):
-            totals[id_] = totals[id_] + vote if id_ in totals else vote
-    return totals
-
-
-def best_first(totals: Totals, k: int | None = None) -> list[str]:
-    """The ids by falling score, and by rising id among equals."""
-    least = sorted(totals.values())[-k] if k is not None and k < len(totals) else -inf
-    ids = [id_ for id_, total in totals.items() if total >= least]
-    return sorted(sorted(ids), key=totals.__getitem__, reverse=True)[:k]
+    def first(self, count: int) -> "RankedList":
+        """The list down to a depth."""
+        return replace(self, ids=self.ids[:count], scores=self.scores and self.scores[:count])
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +34,52 @@ class Fused:
     legs: dict[str, dict[str, Any]]
 
 
+@dataclass(frozen=True, slots=True)
+class Fusion:
+    """Ranked lists, each hit's vote, and the ids in fused order with their scores."""
+
+    lists: Mapping[str, RankedList]
+    weights: Mapping[str, float]
+    votes: Mapping[str, Sequence[float]]
+    scores: Mapping[str, float]
+    order: list[str]
+
+    def top(self, count: int | None = None) -> list[Fused]:
+        """The best ids, and how each one's score came about."""
+        ranked = enumerate(self.order[:count], 1)
+        best = {id_: Fused(id_, self.scores[id_], rank, {}) for rank, id_ in ranked}
+        for name, listed in self.lists.items():
+            weight, votes = self.weights[name], self.votes[name]
+            for at, id_ in enumerate(listed.ids):
+                if id_ in best:
+                    vote = {"rank": at + 1, "weight": weight, "contribution": votes[at]}
+                    best[id_].legs[name] = vote
+        return list(best.values())
+
+
+def fuse_lists(
+    lists: Mapping[str, RankedList], weights: Mapping[str, float], c: float, method: str = "rrf"
+) -> Fusion:
+    """Add up each id's votes."""
+    votes, received = {}, defaultdict(list)
+    for name, listed in lists.items():
+        weight = weights[name]
+        if method == "rrf":
+            votes[name] = [weight / (c + rank) for rank in range(1, len(listed.ids) + 1)]
+        else:
+            votes[name] = _minmax_votes(raw_scores(name, listed, 'method="minmax"'), weight)
+        for id_, vote in zip(listed.ids, votes[name], strict=True):
+            received[id_].append(vote)
+    # Plain addition of three floats would depend on the order of the legs.
+    scores = {id_: fsum(its_votes) for id_, its_votes in received.items()}
+    return Fusion(lists, weights, votes, scores, best_first(scores))
+
+
+def best_first(scores: Mapping[str, float]) -> list[str]:
+    """The ids by falling score, and by rising id among equals."""
+    return sorted(sorted(scores), key=scores.__getitem__, reverse=True)
+
+
 def fuse(
     rankings: Mapping[str, Iterable[str]],
     c: float | None = DEFAULT_C,
@@ -67,18 +90,32 @@ def fuse(
         raise TypeError('fuse takes lists of ids by leg name, such as {"lexical": ["a", "b"]}.')
     if not rankings:
         raise ValueError("There are no legs to fuse. Give at least one list of ids.")
-    settings = Settings(c=c, weights=weights)
-    c = c or DEFAULT_C
+    settings = Settings(c=DEFAULT_C if c is None else c, weights=weights)
     if settings.auto:
         raise ValueError('weights="auto" needs the legs\' scores. Use it on a retriever.')
     weight = {name: w for name, w in settings.leg_weights(list(rankings)).items() if w}
-    lists = {name: list(dict.fromkeys(rankings[name])) for name in weight}
-    if any(None in ids for ids in lists.values()):
+    lists = {name: RankedList(list(dict.fromkeys(rankings[name]))) for name in weight}
+    if any(None in listed.ids for listed in lists.values()):
         raise ValueError("A list holds None for an id. Give every chunk one, as assign_ids does.")
-    votes = {name: (ids, rank_votes(len(ids), weight[name], c)) for name, ids in lists.items()}
-    legs: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
-    for name, leg in votes.items():
-        for rank, (id_, vote) in enumerate(zip(*leg, strict=True), 1):
-            legs[id_][name] = {"rank": rank, "weight": weight[name], "contribution": vote}
-    totals = tally(list(votes.values()))
-    return [Fused(i, totals[i], rank, legs[i]) for rank, i in enumerate(best_first(totals), 1)]
+    return fuse_lists(lists, weight, c or DEFAULT_C).top()
+
+
+def has_scores(listed: RankedList) -> bool:
+    """Whether a list's scores can be used. Rising ones are distances."""
+    return not listed.ids or bool(listed.scores and listed.scores[0] >= listed.scores[-1])
+
+
+def raw_scores(name: str, listed: RankedList, needed_by: str) -> Sequence[float]:
+    """A leg's raw scores, for a setting that cannot do without them."""
+    if not has_scores(listed):
+        raise ValueError(
+            f"{needed_by} needs raw scores that fall with rank, and the leg {name!r} gives none. "
+            "Drop the setting, or write an adapter that reports this retriever's scores."
+        )
+    return listed.scores or ()
+
+
+def _minmax_votes(scores: Sequence[float], weight: float) -> list[float]:
+    """The opt-in alternative: a leg's scores stretched so that its worst is 0 and its best 1."""
+    low, high = min(scores, default=0), max(scores, default=0)
+    return [weight * ((score - low) / (high - low) if high > low else 1) for score in scores]

@@ -1,48 +1,39 @@
-"""What a leg is asked, and what it answers. An adapter implements `Leg`."""
+"""What a leg is asked, and what it answers. A leg is one retriever under fusion."""
 
-import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
-from hybrid_rrf.core.chunks import Chunk, to_chunk
-from hybrid_rrf.core.filters import Filter, all_of
-from hybrid_rrf.core.threads import wait_for
+import numpy as np
 
-T = TypeVar("T")
+from hybrid_rrf.core.arrays import Array
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.filters import Filter, passes
+
 _WIDENING = 4
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Request:
     """One query, as one leg is asked it."""
 
     query: str
     depth: int
     filter: Filter | None = None
-    # LlamaIndex's QueryBundle, if the caller gave one: it may carry the query's embedding.
-    bundle: Any = None
-    # The caller's event loop, if the call was async. Legs always run on a thread.
-    loop: asyncio.AbstractEventLoop | None = None
-    timeout: float | None = None
-    on_error: str = "raise"
-    # False if nothing is listening, so that a leg may skip its framework's tracing.
-    traced: bool = True
-    # Common to the legs of one query, so that two legs on one store see one state of it.
-    shared: dict[Any, Any] = field(default_factory=dict)
+    bundle: Any = None  # LlamaIndex's QueryBundle, if the caller gave one
+    allow_partial: bool = False  # whether part of an answer, with a note, is better than an error
 
-    @property
-    def embedding(self) -> Sequence[float] | None:
-        """The query's vector, if the caller gave one."""
-        return getattr(self.bundle, "embedding", None)
-
-    def wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run a coroutine on the caller's loop, to which async clients are bound."""
-        return wait_for(coroutine)
+    def vector(self, embed: Callable[[str], Any]) -> Array:
+        """The vector to search for: the caller's, or the mean for the texts that stand for it."""
+        given = getattr(self.bundle, "embedding", None)
+        if given is None:
+            texts = getattr(self.bundle, "custom_embedding_strs", None)
+            given = np.mean(list(map(embed, texts)), axis=0) if texts else embed(self.query)
+        return np.asarray(given, np.float32)
 
 
 @dataclass(frozen=True, slots=True)
-class Trust:
+class Confidence:
     """A factor on a leg's automatic weight, with the reason if the user should know it."""
 
     factor: float = 1.0
@@ -54,17 +45,18 @@ class Ranking:
     """A leg's answer, best first. Text is loaded only for the hits that need it."""
 
     ids: Sequence[str | None]
-    # The chunks at some positions; None for one that was deleted meanwhile.
+    # The chunks at some positions, with None for one that was deleted meanwhile.
     load: Callable[[Sequence[int]], Sequence[Chunk | None]]
     scores: Sequence[float] | None = None  # higher is better
     score_kind: str | None = None
     notes: Sequence[str] = ()
     # Whether the leg has held every hit to the filter, so that only returned ones are rechecked.
     filtered: bool = False
-    # Legs that name the same store hold the same copy of each chunk, under the same id.
-    store: "Fetcher | None" = None
-    # What the leg knows of its own worth for this query. Only `weights="auto"` asks.
-    trust: Callable[[], Trust] = Trust
+    # Where the chunks come from. Legs that name the same store share each chunk and its id.
+    store: "ChunkSource | None" = None
+    # Whether the store made up the ids, so that another leg may know the chunks by other ids.
+    made_up_ids: bool = False
+    confidence: Confidence = Confidence()
 
     @classmethod
     def of(
@@ -75,23 +67,11 @@ class Ranking:
         return cls(ids, lambda positions: [chunks[i] for i in positions], scores, **more)
 
     @classmethod
-    def lazy(
-        cls, ids: Sequence[str | None], items: Sequence[Any], *more: Any, **named: Any
-    ) -> "Ranking":
-        """A ranking of documents or nodes, few of which will have to be read as chunks."""
-        return cls(ids, lambda positions: [to_chunk(items[i]) for i in positions], *more, **named)
-
-    @classmethod
     def stored(
-        cls, store: "Fetcher", ids: Sequence[str], scores: Sequence[float], **more: Any
+        cls, store: "ChunkSource", ids: Sequence[str], scores: Sequence[float] | None, **more: Any
     ) -> "Ranking":
         """A ranking of ids whose chunks a store gives on demand."""
         return cls(ids, lambda at: store.fetch([ids[i] for i in at]), scores, store=store, **more)
-
-    @property
-    def origin(self) -> int:
-        """Equal for rankings whose chunks are the same copies."""
-        return id(self if self.store is None else self.store)
 
     def chunks(self) -> Sequence[Chunk | None]:
         """Every hit's chunk."""
@@ -104,9 +84,7 @@ class Ranking:
 
     def first(self, count: int) -> "Ranking":
         """The ranking down to a depth."""
-        if count >= len(self.ids):
-            return self
-        return replace(self, ids=self.ids[:count], scores=self.scores and self.scores[:count])
+        return self if count >= len(self.ids) else self.keep(range(count))
 
     def keep(self, positions: Sequence[int]) -> "Ranking":
         """The ranking of the hits at these positions alone."""
@@ -117,16 +95,22 @@ class Ranking:
             scores=None if self.scores is None else [self.scores[i] for i in positions],
         )
 
+    def passing(self, where: Filter | None) -> "Ranking":
+        """The hits that still exist and pass a filter."""
+        loaded = self.loaded()
+        kept = [at for at, c in enumerate(loaded.chunks()) if c and passes(where, c.fields)]
+        return replace(loaded.keep(kept), filtered=True)
 
-class Fetcher(Protocol):
+
+class ChunkSource(Protocol):
     """A store as one query sees it."""
 
     def fetch(self, ids: Sequence[str]) -> Sequence[Chunk | None]:
-        """The chunk under each id, or None. Asking again costs nothing more."""
+        """The chunk under each id, or None. Asking again gives the same answer."""
 
 
 class Remote:
-    """A `Fetcher` for a store that is slow to ask: each id is asked for once."""
+    """A `ChunkSource` for a store that can change and is slow to ask: each id is asked for once."""
 
     def __init__(self, find: Callable[[Sequence[str]], Iterable[Chunk]]) -> None:
         self._find = find
@@ -134,83 +118,72 @@ class Remote:
 
     def fetch(self, ids: Sequence[str]) -> list[Chunk | None]:
         """The chunk under each id as the store has it now, or None."""
-        if missing := [id_ for id_ in ids if id_ not in self._fetched]:
+        if missing := [id_ for id_ in dict.fromkeys(ids) if id_ not in self._fetched]:
             found = {chunk.id: chunk for chunk in self._find(missing)}
             self._fetched |= {id_: found.get(id_) for id_ in missing}
         return [self._fetched[id_] for id_ in ids]
 
 
 @dataclass(frozen=True)
+class StoreFilter:
+    """A restriction in a store's own terms, which its leg applies by itself.
+
+    The other legs are held to `for_others`, or else the store says which of their hits it `admits`.
+    """
+
+    written: Any  # as a `Filter` if it can be read as one, and else as the user gave it
+    for_others: Filter | None = None
+    admits: Callable[[Sequence[Chunk]], Sequence[bool]] | None = None
+    for_owner: Filter | None = None  # what the leg's own hits must pass as well
+
+
+@dataclass(frozen=True)
 class OpaqueFilter:
-    """A restriction on one leg that cannot be put on the others, such as a function."""
+    """A restriction on one leg that cannot be put on the others."""
 
     description: str
     # Whether a filter that binds every leg already excludes all that this one does.
     follows_from: Callable[[Filter], bool] = lambda _: False
 
 
-def shareable(filters: Iterable[Filter | OpaqueFilter]) -> Filter | None:
-    """Those of a leg's own filters that can be put on other legs, as one."""
-    return all_of(*(where for where in filters if not isinstance(where, OpaqueFilter)))
+Restriction = Filter | StoreFilter | OpaqueFilter
 
 
 class Leg:
-    """One retriever under fusion. `search` must be safe to call from many threads."""
+    """One retriever under fusion: a search, and what restricts it."""
 
     name = "leg"
-    # The framework, if any, in which calling the leg leaves a trace without our help.
-    traced_by: str | None = None
 
     def search(self, request: Request) -> Ranking:
         """Return at least `request.depth` eligible hits if there are that many.
 
-        Hits that fail the filter may be among them: they are removed afterwards.
+        Hits that fail the filter may be among them: they are removed afterwards. Many threads may
+        call this at once.
         """
         raise NotImplementedError
 
-    def own_filters(self) -> Sequence[Filter | OpaqueFilter]:
-        """What the user has restricted this leg to."""
+    def own_filters(self) -> Sequence[Restriction]:
+        """What the user has restricted this leg to. It binds the other legs too."""
         return ()
-
-    def deepened(self, count: int) -> Any:
-        """For a retriever that holds this one: a copy that returns `count` hits, if it has one."""
-        return None
-
-    def prepare(self, queries: Sequence[str]) -> Sequence[dict[Any, Any]]:
-        """Do the work that a batch can share. Each dict joins one query's `Request.shared`."""
-        return [{} for _ in queries]
-
-    def blocks(self, shared: dict[Any, Any]) -> bool:
-        """False if the leg will only compute, briefly: a thread would cost more than it gains."""
-        return True
-
-    def refresh(self) -> None:
-        """Take in other programs' writes now, if the leg can be behind them."""
-
-    def scan(self, names: Sequence[str] | None) -> Iterable[Chunk] | None:
-        """At least the chunks whose id or source is named (None names all), if the leg can tell.
-
-        Evaluation explains misses by it.
-        """
-        return None
 
 
 def widen(
-    fetch: Callable[[int], Ranking], request: Request, limit: float = float("inf")
+    fetch: Callable[[int], Ranking],
+    request: Request,
+    limit: float = float("inf"),
+    eligible: Callable[[Ranking], Ranking] | None = None,
 ) -> Ranking:
-    """Ask for ever more hits, until `depth` of them are eligible or there are no more."""
-    count, where = request.depth, request.filter
+    """Ask for ever more hits, until `depth` of them are eligible or no more come.
+
+    A short answer alone proves nothing: the retriever may drop repeats after it counts.
+    `eligible` gives the hits that count, which by default are those that pass the filter.
+    """
+    count, before = request.depth, -1
     while True:
         ranking = fetch(count)
-        if where is None:
+        if eligible is None and request.filter is None:
             return ranking
-        ranking = ranking.loaded()
-        exhausted = len(ranking.ids) < count or count >= limit
-        if exhausted or count_eligible(ranking, where) >= request.depth:
-            return ranking
-        count = int(min(count * _WIDENING, limit))
-
-
-def count_eligible(ranking: Ranking, where: Filter) -> int:
-    """How many of a ranking's hits pass a filter."""
-    return sum(chunk is not None and where.matches(chunk.fields) for chunk in ranking.chunks())
+        kept = eligible(ranking) if eligible else ranking.passing(request.filter)
+        if len(kept.ids) >= request.depth or len(ranking.ids) <= before or count >= limit:
+            return kept if eligible else ranking
+        count, before = int(min(count * _WIDENING, limit)), len(ranking.ids)

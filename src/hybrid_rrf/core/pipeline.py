@@ -1,160 +1,94 @@
-"""One hybrid search, from the query to the annotated result. Both framework classes call this."""
+"""One hybrid search: run the legs, identify, filter, fuse, load, annotate.
 
-import asyncio
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+Every interface calls `search`: both frameworks and the index, sync, async and in batches.
+"""
 
-from hybrid_rrf.core.ballot import Ballot
-from hybrid_rrf.core.candidates import Candidates, IdKey
-from hybrid_rrf.core.errors import FilterError, leg_failure
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Filter, all_of
-from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
-from hybrid_rrf.core.legs import Leg, OpaqueFilter, Request, shareable
-from hybrid_rrf.core.results import SearchResult
-from hybrid_rrf.core.running import Observer, run_legs, unobserved
-from hybrid_rrf.core.settings import Settings, check_count, is_number
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import combinations, compress
+from typing import Any, TypeVar
 
+from hybrid_rrf.core.candidates import admit, as_list, cut, fullest, load
+from hybrid_rrf.core.capabilities import Local
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.errors import leg_failure
+from hybrid_rrf.core.filters import NOTHING
+from hybrid_rrf.core.fusion import Fusion
+from hybrid_rrf.core.legs import Leg, Ranking, Remote, Request, widen
+from hybrid_rrf.core.pairing import Identified, agree, identify
+from hybrid_rrf.core.plan import Plan
+from hybrid_rrf.core.results import Hit, SearchResult, annotate
+from hybrid_rrf.core.running import Outcome, Task, one_search, run_all
+from hybrid_rrf.core.scope import Scope, StoreCheck, scope_of
+from hybrid_rrf.core.settings import MAX_DEPTH, check_count
+
+T = TypeVar("T")
+# How a framework's class calls a leg, so that the call shows in that framework's traces.
+Observer = Callable[[str, Leg, Request], Ranking]
 MAX_QUERY_LENGTH = 100_000
-_REMEDY = (
-    "Move the filter to the hybrid retriever, where it binds every leg, "
-    "or pass share_filters=False if the legs are meant to differ."
+
+_PAIRED = "Matched across legs by fingerprint, as their ids differ. assign_ids gives stable ones."
+_TEXTS_DIFFER = "The legs hold different texts under this id; this is the longest. Re-index both."
+_AMBIGUOUS = (
+    "Another leg returned this text without an id, and it fits several chunks, so that vote was "
+    "dropped. Give chunks ids, as assign_ids does."
+)
+_APART = (
+    "This looks like the same chunk as {!r} from another leg, but their ids do not say so and "
+    "their votes stay apart. Give both legs the same ids, or set id_key."
 )
 
 
 @dataclass(slots=True)
-class Call:
-    """What a framework knows about one call, beyond the query."""
+class Candidates:
+    """The eligible hits, their fusion, and the chunks of the best."""
 
-    observe: Observer = unobserved
-    bundle: Any = None
-    loop: asyncio.AbstractEventLoop | None = None
-    traced: bool = True
-    shared: dict[Any, Any] = field(default_factory=dict)
-
-
-@dataclass
-class Engine:
-    """Named legs, and how to fuse them."""
-
-    legs: Mapping[str, Leg]
-    settings: Settings
-    filter: Any = None
-    share_filters: bool = True
-    id_key: IdKey = None
-    place_keys: PlaceKeys = DEFAULT_PLACE_KEYS
-    timeout: float | None = None
-    on_error: str = "raise"
-
-    def __post_init__(self) -> None:
-        if not self.legs:
-            raise ValueError("retrievers is empty. Give at least one retriever as a leg.")
-        if self.on_error not in ("raise", "degrade"):
-            raise ValueError(f'on_error must be "raise" or "degrade", not {self.on_error!r}.')
-        if self.timeout is not None and not (is_number(self.timeout) and self.timeout > 0):
-            raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
-        if not (self.id_key is None or isinstance(self.id_key, str) or callable(self.id_key)):
-            raise ValueError(f"id_key must be a metadata key or a function, not {self.id_key!r}.")
-        names = list(self.legs)
-        self.weights = self.settings.leg_weights(names)
-        self.depths = self.settings.leg_depths(names)
-        self.min_scores = self.settings.leg_min_scores(names)
-        self.active = {name: leg for name, leg in self.legs.items() if self.weights[name]}
-        self.standing_filter()
-
-    def search(
-        self, query: str, k: int | None = None, filter: Any = None, call: Call | None = None
-    ) -> SearchResult:
-        """Run the legs under one filter, and fuse what they return."""
-        check_query(query)
-        if k is None:
-            k = self.settings.k
-        else:
-            check_count("k", k)
-        call = call or Call()
-        where = all_of(self.standing_filter(), parse_filter(filter))
-        depths = {name: max(self.depths[name], k) for name in self.active}
-        calls = {
-            name: (leg, self._request(query, depths[name], where, call))
-            for name, leg in self.active.items()
-        }
-        rankings, seconds, failures = run_legs(
-            calls, self.timeout, call.observe, self.settings.auto
-        )
-
-        candidates = Candidates(rankings)
-        if failures:
-            if self.on_error == "raise" or not rankings:
-                raise leg_failure(failures) from next(iter(failures.values()))
-            candidates.notes.append(f"Degraded result. {leg_failure(failures)}")
-        candidates.identify(self.id_key, self.place_keys)
-        # Fetching the top hits can show that a store changed after it answered. Then all
-        # candidates are checked, and those that are left are fused again.
-        for everywhere in (False, True):
-            candidates.admit(where, everywhere)
-            candidates.cut(depths, self.min_scores)
-            ballot = Ballot(candidates.rankings, self.settings, self.weights)
-            result = SearchResult(query, k, where, candidates, ballot, seconds)
-            if not result.overtaken:
-                break
-        return result
-
-    def prepare(self, queries: Sequence[str]) -> list[dict[Any, Any]]:
-        """Let the legs do what a batch can share. Gives one `Call.shared` for each query."""
-        shared: list[dict[Any, Any]] = [{} for _ in queries]
-        if self.timeout is not None or len(queries) < 2:
-            return shared  # joint work would run outside each query's deadline
-        try:
-            for query in queries:
-                check_query(query)
-            for leg in self.active.values():
-                for mine, theirs in zip(shared, leg.prepare(queries), strict=True):
-                    mine |= theirs
-        except Exception:
-            pass
-        return shared
-
-    def standing_filter(self) -> Filter | None:
-        """The filter on every call: our own, and what the user put on any leg.
-
-        It is read anew each time, since users change a retriever's filter between calls.
-        """
-        own = parse_filter(self.filter)
-        if not self.share_filters:
-            return own
-        carried = {name: found for name, leg in self.legs.items() if (found := leg.own_filters())}
-        if not carried:
-            return own
-        readable = {name: where for name, found in carried.items() if (where := shareable(found))}
-        if len(set(readable.values())) > 1:
-            raise FilterError(f"The legs {list(readable)} carry different filters. {_REMEDY}")
-        where = all_of(own, *readable.values())
-        for name, found in carried.items():
-            for opaque in (f for f in found if isinstance(f, OpaqueFilter)):
-                if len(self.legs) > 1 and not (where and opaque.follows_from(where)):
-                    raise FilterError(
-                        f"The leg {name!r} has a filter that cannot be applied to the other legs "
-                        f"({opaque.description}). {_REMEDY}"
-                    )
-        return where
-
-    def _request(self, query: str, depth: int, where: Filter | None, call: Call) -> Request:
-        return Request(
-            query,
-            depth,
-            where,
-            bundle=call.bundle,
-            loop=call.loop,
-            timeout=self.timeout,
-            on_error=self.on_error,
-            traced=call.traced,
-            shared=call.shared,
-        )
+    identified: Identified
+    rankings: Mapping[str, Ranking]
+    fusion: Fusion
+    notes: list[str]  # on the weights
+    copies: dict[str, list[Chunk]]
 
 
-def check_query(query: Any) -> None:
-    """Refuse what is not a query."""
+def search(
+    plan: Plan,
+    query: str,
+    k: int | None = None,
+    filter: Any = None,
+    *,
+    bundle: Any = None,
+    observe: Observer = lambda _, leg, request: leg.search(request),
+    hits_only: bool = False,
+) -> SearchResult:
+    """The best `k` chunks. With `hits_only`, stores are not asked for the rest of the pool."""
+    query = checked_query(query)
+    k = plan.settings.k if k is None else k
+    check_count("k", k)
+    scope = scope_of(plan, filter)
+    depths = {name: max(plan.depths[name], k) for name in plan.active}
+    partial_ok = plan.options.on_error == "degrade"
+    requests = {n: Request(query, depths[n], scope.filters[n], bundle, partial_ok) for n in depths}
+
+    answers = _run_legs(plan, scope, requests, observe)
+    notes = _failure_notes(plan, answers, essential=not answers.values)
+    found = _candidates(plan, scope, answers.values, depths, k, hits_only)
+    notes += [f"{name}: {note}" for name, r in answers.values.items() for note in r.notes]
+    notes += found.notes
+
+    def pool() -> list[Hit]:
+        copies = load(found.fusion.top(), found.rankings, scope.filters)
+        return _hits(plan, replace(found, copies=copies), None, notes)
+
+    hits, seconds, unnamed = _hits(plan, found, k, notes), answers.seconds, found.identified.unnamed
+    return SearchResult(
+        query, hits, scope.filter, found.fusion, plan.rule, seconds, notes, unnamed, pool
+    )
+
+
+def checked_query(query: Any) -> str:
+    """Refuse what is not a query. Half a surrogate pair, which no store takes, becomes "?"."""
     if not isinstance(query, str):
         raise TypeError(f"The query must be a string, not a {type(query).__name__}.")
     if len(query) > MAX_QUERY_LENGTH:
@@ -162,3 +96,122 @@ def check_query(query: Any) -> None:
             f"The query has {len(query):,} characters, and the limit is {MAX_QUERY_LENGTH:,}. "
             "Search for a part or a summary of it."
         )
+    return query.encode(errors="replace").decode()
+
+
+def _run_legs(
+    plan: Plan, scope: Scope, requests: Mapping[str, Request], observe: Observer
+) -> Outcome[Ranking]:
+    def ask(name: str) -> Ranking:
+        leg, request = plan.legs[name], requests[name]
+        if request.filter == NOTHING:
+            return Ranking.of([])
+        if checks := scope.store_checks[name]:
+            leg = _Admitted(leg, checks)
+        return _guarded(plan, observe(name, leg, request))
+
+    tasks = {
+        name: Task(partial(ask, name), isinstance(leg, Local) and leg.only_computes())
+        for name, leg in plan.active.items()
+    }
+    with one_search():
+        return run_all(tasks, plan.options.timeout)
+
+
+class _Admitted(Leg):
+    """A leg, less the hits that another leg's store does not admit under its own filter."""
+
+    def __init__(self, leg: Leg, checks: Sequence[StoreCheck]) -> None:
+        self._leg, self._checks = leg, checks
+
+    def search(self, request: Request) -> Ranking:
+        def admitted(ranking: Ranking) -> Ranking:
+            for check in self._checks:
+                ranking = ranking.passing(request.filter)
+                allowed = check([chunk for chunk in ranking.chunks() if chunk])
+                ranking = ranking.keep(list(compress(range(len(allowed)), allowed)))
+            return ranking
+
+        def fetch(count: int) -> Ranking:
+            return self._leg.search(replace(request, depth=count))
+
+        return widen(fetch, request, MAX_DEPTH, admitted)
+
+
+def _guarded(plan: Plan, ranking: Ranking) -> Ranking:
+    """Fetch chunks now, if a store that fails later would escape `timeout` or `on_error`."""
+    guarded = plan.options.timeout is not None or plan.options.on_error == "degrade"
+    return ranking.loaded() if guarded and isinstance(ranking.store, Remote) else ranking
+
+
+def _failure_notes(plan: Plan, outcome: Outcome[T], essential: bool = False) -> list[str]:
+    """Raise for the tasks that failed, unless the user would rather have a degraded result."""
+    if not outcome.failures:
+        return []
+    if essential or plan.options.on_error == "raise":
+        raise leg_failure(outcome.failures) from next(iter(outcome.failures.values()))
+    return [f"Degraded result. {leg_failure(outcome.failures)}"]
+
+
+def _candidates(
+    plan: Plan,
+    scope: Scope,
+    answers: Mapping[str, Ranking],
+    depths: Mapping[str, int],
+    count: int,
+    hits_only: bool,
+) -> Candidates:
+    """Identify, filter and fuse the hits, and load the best `count`.
+
+    The first pass reads as few chunks as it can. If the best turn out to be stale or to hold
+    twins, the second pass reads them all.
+    """
+    for thorough in (False, True):
+        identified = identify(answers, plan.options.id_key, plan.options.place_keys, thorough)
+        checked = [
+            name
+            for name, ranking in answers.items()
+            if thorough
+            or (scope.filters[name] and not ranking.filtered)
+            or (isinstance(ranking.store, Remote) and not hits_only)
+        ]
+        admitted = admit(identified.rankings, scope.filters, checked)
+        rankings = {n: cut(n, r, depths[n], plan.min_scores[n]) for n, r in admitted.items()}
+        fusion, notes = plan.fuse({name: as_list(ranking) for name, ranking in rankings.items()})
+        best = fusion.top(count)
+        found = Candidates(identified, rankings, fusion, notes, load(best, rankings, scope.filters))
+        if len(found.copies) == len(best) and not _twins(plan, found):
+            break
+    return found
+
+
+def _twins(plan: Plan, found: Candidates) -> dict[str, str]:
+    """For each loaded id, another that looks like the same chunk and that no leg tells from it."""
+    by_text, twins = defaultdict(list), dict[str, str]()
+    for id_, copies in found.copies.items():
+        by_text[copies[0].text].append(id_)
+    if len(by_text) == len(found.copies):
+        return twins
+    legs = [set(ranking.ids) for ranking in found.rankings.values()]
+    for ids in by_text.values():
+        for first, second in combinations(ids, 2):
+            if not any(first in leg and second in leg for leg in legs) and agree(
+                found.copies[first][0], found.copies[second][0], plan.options.place_keys
+            ):
+                twins[first], twins[second] = second, first
+    return twins
+
+
+def _hits(plan: Plan, found: Candidates, count: int | None, notes: list[str]) -> list[Hit]:
+    hits, twins, rule = [], _twins(plan, found), plan.rule
+    for fused in found.fusion.top(count):
+        if copies := found.copies.get(fused.id):
+            conditions = {
+                _PAIRED: fused.id in found.identified.paired,
+                _AMBIGUOUS: fused.id in found.identified.ambiguous,
+                _TEXTS_DIFFER: any(copy.text != copies[0].text for copy in copies),
+            }
+            own = [note for note, holds in conditions.items() if holds]
+            own += [_APART.format(twins[fused.id])] if fused.id in twins else []
+            hits.append(annotate(fused, fullest(copies), found.fusion, rule, notes + own))
+    return hits

@@ -1,61 +1,77 @@
-"""Ask all legs at once, within the timeout."""
+"""Run the legs side by side, within the timeout."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
+from typing import Any, Generic, TypeVar
 
-from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.threads import Job
 
-# How a framework's class calls a leg, so that the call shows in that framework's traces.
-Observer = Callable[[str, Leg, Request], Ranking]
+T = TypeVar("T")
+_once = ContextVar[dict[object, Any]]("values of one search")
 
 
-def unobserved(name: str, leg: Leg, request: Request) -> Ranking:
-    """Call a leg and trace nothing."""
-    return leg.search(request)
+@dataclass(frozen=True, slots=True)
+class Task(Generic[T]):
+    """A call to a leg, or to anything else that can fail or hang."""
+
+    work: Callable[[], T]
+    only_computes: bool = False
 
 
-def run_legs(
-    calls: Mapping[str, tuple[Leg, Request]], timeout: float | None, observe: Observer, weigh: bool
-) -> tuple[dict[str, Ranking], dict[str, float], dict[str, BaseException]]:
-    """Each leg's ranking and time, or else its failure."""
+@dataclass(slots=True)
+class Outcome(Generic[T]):
+    """Each task's value and time, or else its failure."""
+
+    values: dict[str, T] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, BaseException] = field(default_factory=dict)
+
+
+def run_all(tasks: Mapping[str, Task[T]], timeout: float | None) -> Outcome[T]:
+    """Run tasks at the same time. One that misses the timeout fails with a `TimeoutError`."""
     started = perf_counter()
-    jobs = {name: Job(partial(_ask, name, *call, observe, weigh)) for name, call in calls.items()}
-    away = [
-        name
-        for name, (leg, request) in calls.items()
-        if timeout is not None or leg.blocks(request.shared)
-    ]
+    jobs = {name: Job(partial(_timed, task.work)) for name, task in tasks.items()}
+    on_threads = [name for name, t in tasks.items() if timeout is not None or not t.only_computes]
     if timeout is None:
-        away = away[:-1]  # with no deadline to watch, this thread can do one of them
-    for name in away:
+        on_threads = on_threads[:-1]  # with no deadline to watch, this thread can do one of them
+    for name in on_threads:
         jobs[name].start()
     for name, job in jobs.items():
-        if name not in away:
+        if name not in on_threads:
             job.run()
 
-    rankings, seconds, failures = {}, {}, dict[str, BaseException]()
+    outcome = Outcome[T]()
     for name, job in jobs.items():
-        if timeout is not None and not job.wait(started + timeout - perf_counter()):
-            failures[name] = TimeoutError(f"no answer within the timeout of {timeout} s")
-            continue
         try:
-            rankings[name], seconds[name] = job.result()
+            if timeout is not None and not job.wait(started + timeout - perf_counter()):
+                raise TimeoutError(f"no answer within the timeout of {timeout} s")
+            outcome.values[name], outcome.seconds[name] = job.result()
         except Exception as error:
-            failures[name] = error
-    return rankings, seconds, failures
+            outcome.failures[name] = error
+    return outcome
 
 
-def _ask(
-    name: str, leg: Leg, request: Request, observe: Observer, weigh: bool
-) -> tuple[Ranking, float]:
+@contextmanager
+def one_search() -> Iterator[None]:
+    """The span within which `once` remembers. The legs' threads inherit it."""
+    token = _once.set({})
+    try:
+        yield
+    finally:
+        _once.reset(token)
+
+
+def once(key: object, make: Callable[[], T]) -> T:
+    """One value for the whole search, such as the query's vector or the state of a store."""
+    values = _once.get({})
+    value: T = values[key] if key in values else values.setdefault(key, make())
+    return value
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, float]:
     started = perf_counter()
-    ranking = observe(name, leg, request)
-    # Whatever could hang or fail is done here, where the timeout and on_error apply.
-    if request.timeout is not None or request.on_error == "degrade":
-        ranking = ranking.loaded()
-    if weigh:
-        trust = ranking.trust()
-        ranking.trust = lambda: trust
-    return ranking, perf_counter() - started
+    return work(), perf_counter() - started

@@ -21,20 +21,24 @@ PerLeg = Sequence[T] | Mapping[str, T]
 Weights = PerLeg[float] | Literal["auto"] | None
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(eq=False)
+class FusionOptions:
     """How many hits to fetch and return, and how to fuse them.
 
     `depth`, `weights` and `min_score` take a list in the order of the legs or a dict by name.
-    `c=None` means 60, unless `weights="auto"` chooses it.
     """
 
     k: int = 10
     depth: int | PerLeg[int] = DEFAULT_DEPTH
     c: float | None = None
     weights: Weights = None
-    method: str = "rrf"
+    method: Literal["rrf", "minmax"] = "rrf"
     min_score: PerLeg[float] | None = None
+
+
+@dataclass
+class Settings(FusionOptions):
+    """The options that shape a ranking, checked. `tune` finds them, and TOML files hold them."""
 
     def __post_init__(self) -> None:
         check_count("k", self.k)

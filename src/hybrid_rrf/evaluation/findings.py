@@ -43,10 +43,10 @@ def _broken_legs(report: "Report") -> Iterator[str]:
     for leg in report.legs:
         if failed := sum(leg not in result.seconds for result in results):
             yield f"The leg {leg!r} failed on {failed} of {total} queries, which score 0 for it."
-        if empty := sum(not result.ballot.lists.get(leg) for result in results) - failed:
+        if empty := sum(not result.legs.get(leg) for result in results) - failed:
             share = "any query" if empty == total else f"{empty} of {total} queries"
             yield f"The leg {leg!r} returned nothing for {share}."
-    seen = {leg: {i for r in results for i in r.ballot.lists.get(leg, ())} for leg in report.legs}
+    seen = {leg: {i for r in results for i in r.legs.get(leg, ())} for leg in report.legs}
     for first, second in combinations(report.legs, 2):
         if seen[first] and seen[second] and seen[first].isdisjoint(seen[second]):
             yield (
@@ -60,7 +60,7 @@ def _worth(report: "Report") -> Iterator[str]:
     kinds = {
         (leg, ranking.score_kind)
         for trial in report.trials
-        for leg, ranking in trial.result.ballot.rankings.items()
+        for leg, ranking in trial.result.fusion.lists.items()
     }
     lexical = [
         leg

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hybrid_rrf.core.candidates import keyed_id
+from hybrid_rrf.core.capabilities import Scans, offering
 from hybrid_rrf.core.chunks import Metadata
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
-from hybrid_rrf.core.pipeline import Engine
+from hybrid_rrf.core.pairing import keyed_id
+from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.evaluation.trials import FUSED, Trial
 
 REASONS = {
@@ -39,15 +40,15 @@ def ranks_of(trial: Trial, systems: Sequence[str]) -> dict[str, dict[str, int]]:
     return ranks
 
 
-def explain_misses(engine: Engine, trials: Sequence[Trial], k: int) -> list[Miss]:
+def explain_misses(plan: Plan, trials: Sequence[Trial], k: int) -> list[Miss]:
     """A reason for every label outside a query's top k."""
     missed = [
         (trial, label, ranks)
         for trial in trials
-        for label, ranks in ranks_of(trial, [*engine.active, FUSED]).items()
+        for label, ranks in ranks_of(trial, [*plan.active, FUSED]).items()
         if ranks.get(FUSED, k + 1) > k
     ]
-    stored, complete = _look_up(engine, {label for _, label, ranks in missed if not ranks})
+    stored, complete = _look_up(plan, {label for _, label, ranks in missed if not ranks})
     misses = []
     for trial, label, ranks in missed:
         where, copies = trial.result.filter, stored.get(label, [])
@@ -61,18 +62,23 @@ def explain_misses(engine: Engine, trials: Sequence[Trial], k: int) -> list[Miss
     return misses
 
 
-def _look_up(engine: Engine, labels: set[str]) -> tuple[dict[str, list[Metadata]], bool]:
+def _look_up(plan: Plan, labels: set[str]) -> tuple[dict[str, list[Metadata]], bool]:
     """The fields of the chunks under each label, and whether every leg could be asked."""
     stored: dict[str, list[Metadata]] = defaultdict(list)
-    usual = engine.id_key is None and engine.place_keys == DEFAULT_PLACE_KEYS
+    usual = plan.options.id_key is None and plan.options.place_keys == DEFAULT_PLACE_KEYS
     complete = True
-    for name, leg in engine.active.items() if labels else ():
-        chunks = leg.scan(sorted(labels) if usual else None)
+    for name, leg in plan.active.items() if labels else ():
+        scanning = offering(leg, Scans)
+        chunks = scanning and scanning.scan(sorted(labels) if usual else None)
         complete &= chunks is not None
         for chunk in chunks or ():
-            names = {str(engine.place_keys.source_of(chunk.fields))}
+            names = {str(plan.options.place_keys.source_of(chunk.fields))}
             with suppress(ValueError):
-                names.add(keyed_id(chunk, engine.id_key, name) if engine.id_key else str(chunk.id))
+                names.add(
+                    keyed_id(chunk, plan.options.id_key, name)
+                    if plan.options.id_key
+                    else str(chunk.id)
+                )
             for label in names & labels:
                 stored[label].append(chunk.fields)
     return stored, complete

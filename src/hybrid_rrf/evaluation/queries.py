@@ -11,7 +11,7 @@ from typing import Any
 
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter
-from hybrid_rrf.core.pipeline import check_query
+from hybrid_rrf.core.pipeline import checked_query
 from hybrid_rrf.files.tables import (
     DELIMITED,
     TABLES,
@@ -109,7 +109,7 @@ def _read(record: Any, tabular: bool) -> LabelledQuery:
     id_, text, labels = take(row, _IDS), take(row, _TEXTS), take(row, _LABELS)
     if not isinstance(text, str) or not text.strip():
         raise ValueError(f"there is no text under 'query'. The row has {names}.")
-    check_query(text)
+    checked_query(text)
     if labels is None:
         raise ValueError(f"there are no labels under 'relevant'. The row has {names}.")
     metadata, where = take(row, ("metadata",)), take(row, ("filter",))

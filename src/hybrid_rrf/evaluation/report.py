@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_rrf.core.annotation import NOTICE
-from hybrid_rrf.core.pipeline import Engine
+from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.core.settings import check_count
 from hybrid_rrf.evaluation import output
 from hybrid_rrf.evaluation.findings import findings
@@ -36,22 +36,22 @@ def evaluate(retriever: Any, queries: Queries, k: int = 10, filter: Any = None) 
     `queries` holds records such as `{"query": "...", "relevant": ["id"], "type": "identifier"}`,
     or is the path of a JSON Lines file, a CSV file or a BEIR folder.
     """
-    engine = getattr(retriever, "engine", retriever)
-    if not isinstance(engine, Engine):
+    plan = getattr(retriever, "plan", retriever)
+    if not isinstance(plan, Plan):
         raise TypeError(
             f"A {type(retriever).__name__} cannot be evaluated. "
             "Wrap it first: HybridRRFRetriever(retrievers=[retriever])."
         )
     check_count("k", k)
-    return Report(engine, run_trials(engine, load_queries(queries), k, filter), k)
+    return Report(plan, run_trials(plan, load_queries(queries), k, filter), k)
 
 
 class Report:
     """Scores by type and system, with `regressions`, `misses` and `findings`."""
 
-    def __init__(self, engine: Engine, trials: list[Trial], k: int) -> None:
-        self.engine, self.trials, self.k = engine, trials, k
-        self.legs = list(engine.active)
+    def __init__(self, plan: Plan, trials: list[Trial], k: int) -> None:
+        self.plan, self.trials, self.k = plan, trials, k
+        self.legs = list(plan.active)
         self.types = by_type(trials)
         self.judge = Judge([trial.query.relevant for trial in trials], k)
         self.lists = {name: [t.listed(name) for t in trials] for name in (*self.legs, FUSED)}
@@ -65,7 +65,7 @@ class Report:
         }
         self.latency = {leg: self._latency(leg, self.types[ALL]) for leg in self.legs}
         self.regressions = self._regressions()
-        self.misses = explain_misses(engine, trials, k)
+        self.misses = explain_misses(plan, trials, k)
         self.findings = findings(self)
 
     def against(self, kind: str, leg: str) -> Difference:
@@ -78,7 +78,7 @@ class Report:
         return {
             "notice": NOTICE,
             "k": self.k,
-            "rule": self.trials[0].result.ballot.rule,
+            "rule": self.trials[0].result.rule,
             "types": {
                 kind: {
                     "queries": len(at),

@@ -10,8 +10,8 @@ import numpy as np
 from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import all_of
-from hybrid_rrf.core.fusion import best_first
-from hybrid_rrf.core.pipeline import Engine
+from hybrid_rrf.core.pipeline import search
+from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.evaluation.queries import ALL, LabelledQuery
 
@@ -28,10 +28,8 @@ class Trial:
 
     def listed(self, system: str) -> list[str]:
         """A leg's list or the fused pool, in the labels' terms."""
-        ballot = self.result.ballot
-        return self.credited(
-            best_first(ballot.totals) if system == FUSED else ballot.lists.get(system, ())
-        )
+        order = self.result.fusion.order
+        return self.credited(order if system == FUSED else self.result.legs.get(system, ()))
 
     def credited(self, ids: Iterable[str]) -> list[str]:
         """The first chunk of a labelled source stands for it. Its others only take up places."""
@@ -44,26 +42,23 @@ class Trial:
         return list(names)
 
 
-def run_trials(
-    engine: Engine, queries: Sequence[LabelledQuery], k: int, filter: Any
-) -> list[Trial]:
+def run_trials(plan: Plan, queries: Sequence[LabelledQuery], k: int, filter: Any) -> list[Trial]:
     """One query at a time, so that each leg's latency is its own."""
-    if FUSED in engine.legs:
+    if FUSED in plan.legs:
         raise ValueError(f"A report calls the fusion {FUSED!r}. Give that leg another name.")
     where, trials = parse_filter(filter), []
     for query in queries:
-        result = engine.search(query.text, k, all_of(where, query.filter))
+        result = search(plan, query.text, k, all_of(where, query.filter))
         sources = {}
-        if not query.relevant.keys() <= result.ballot.totals.keys():
-            for ranking in result.ballot.rankings.values():
-                for id_, chunk in zip(ranking.ids, ranking.chunks(), strict=True):
-                    source = chunk and engine.place_keys.source_of(chunk.fields)
-                    if (
-                        source is not None
-                        and str(source) in query.relevant
-                        and id_ not in query.relevant
-                    ):
-                        sources[str(id_)] = str(source)
+        if not query.relevant.keys() <= result.fusion.scores.keys():
+            for hit in result.pool:
+                source = plan.options.place_keys.source_of(hit.fields)
+                if (
+                    source is not None
+                    and str(source) in query.relevant
+                    and hit.id not in query.relevant
+                ):
+                    sources[hit.id] = str(source)
         trials.append(Trial(query, result, sources))
     return trials
 

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from hybrid_rrf.core.arrays import Array
-from hybrid_rrf.core.ballot import Ballot
-from hybrid_rrf.core.candidates import has_scores
-from hybrid_rrf.core.fusion import best_first
+from hybrid_rrf.core.fusion import has_scores
 from hybrid_rrf.core.settings import DEFAULT_C, Settings
 from hybrid_rrf.evaluation.metrics import Difference
 from hybrid_rrf.evaluation.output import plain_table
@@ -73,7 +71,7 @@ def tune(retriever: Any, queries: Queries | None = None, k: int = 10, filter: An
         raise TypeError("tune needs labelled queries, or a report from evaluate.")
     else:
         report = evaluate(retriever, queries, k, filter)
-    current = report.engine.settings
+    current = report.plan.settings
     if not current.auto:  # spelt out, since an index takes no c and no weights to mean "auto"
         current = replace(current, c=current.c or DEFAULT_C)
     now = report.per_query[FUSED]["ndcg"]
@@ -105,34 +103,30 @@ def tune(retriever: Any, queries: Queries | None = None, k: int = 10, filter: An
 
 def _options(report: Report, current: Settings) -> Iterator[Settings]:
     """The settings to try, the plainer first. No depth can go beyond what was stored."""
-    engine = report.engine
-    equal = {name: float(name in engine.active) for name in engine.legs}
+    plan = report.plan
+    equal = {name: float(name in plan.active) for name in plan.legs}
     weightings: list[Any] = [equal]
     # With two legs, raising one is lowering the other.
     for leg in report.legs if len(report.legs) > 2 else report.legs[1:]:
         weightings += [equal | {leg: factor} for factor in _FACTORS]
-    if len(report.legs) == len(engine.legs):
+    if len(report.legs) == len(plan.legs):
         weightings.append("auto")
-    shallower = [d for d in _DEPTHS if report.k <= d < min(engine.depths.values())]
+    shallower = [d for d in _DEPTHS if report.k <= d < min(plan.depths.values())]
     rules: list[dict[str, Any]] = [{"method": "rrf", "c": c} for c in _CONSTANTS]
-    if all(has_scores(r) for trial in report.trials for r in trial.result.ballot.rankings.values()):
+    if all(has_scores(r) for trial in report.trials for r in trial.result.fusion.lists.values()):
         rules.append({"method": "minmax", "c": None})
     for depth, rule, weights in product([current.depth, *shallower], rules, weightings):
         yield replace(current, depth=depth, weights=weights, **rule)
 
 
 def _ndcg(report: Report, settings: Settings) -> Array:
-    names = list(report.engine.legs)
-    weights, depths = settings.leg_weights(names), settings.leg_depths(names)
-    lists = []
+    plan, lists = report.plan.with_settings(settings), []
     for trial in report.trials:
-        rankings = {
-            name: ranking.first(max(depths[name], report.k))
-            for name, ranking in trial.result.ballot.rankings.items()
+        cut = {
+            name: listed.first(max(plan.depths[name], report.k))
+            for name, listed in trial.result.fusion.lists.items()
         }
-        lists.append(
-            trial.credited(best_first(Ballot(rankings, settings, weights).totals, report.k))
-        )
+        lists.append(trial.credited(plan.fuse(cut)[0].order[: report.k]))
     return report.judge.ndcg(lists)
 
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
+from hybrid_rrf.backends.registry import attached, backend_for, own_embedding
+from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.arrays import pages
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.errors import FilterError, StoreError, require
@@ -13,14 +15,15 @@ from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, group
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import Leg
-from hybrid_rrf.core.pipeline import Engine
+from hybrid_rrf.core.plan import Options, Plan
 from hybrid_rrf.core.results import SearchResult
-from hybrid_rrf.core.settings import Settings, unpack_settings
+from hybrid_rrf.core.settings import unpack_settings
 from hybrid_rrf.index.embedded.store import LocalStore
 from hybrid_rrf.index.embedding import LOCAL_PREFIX, Embedder, to_embedder
 from hybrid_rrf.index.legs import LexicalLeg, SemanticLeg
 from hybrid_rrf.index.local_model import DEFAULT_MODEL, check_name
 from hybrid_rrf.index.memory import MemoryStore
+from hybrid_rrf.index.mirror import MirrorStore
 from hybrid_rrf.index.records import checked
 from hybrid_rrf.index.store import IndexSettings, Store
 
@@ -60,24 +63,24 @@ class HybridIndex:
         self._open(store, embedding, language=language, k1=k1, b=b)
 
     @classmethod
-    def from_chroma(
-        cls,
-        collection: Any,
-        embedding: Any = ...,
-        *,
-        max_staleness: float | None = None,
-        **analysis: Any,
+    def from_vector_store(
+        cls, store: Any, embedding: Any = ..., *, max_staleness: float | None = None, **options: Any
     ) -> Self:
-        """Search a chromadb collection, LangChain `Chroma` or LlamaIndex `ChromaVectorStore`.
+        """Add BM25 to a vector store as it stands. Attaching and searching never write to it.
 
-        `embedding` is needed unless the store has its own. Other programs' new chunks reach the
-        lexical leg within `max_staleness` seconds. `language`, `k1` and `b` are as above.
+        `store` is a vector store of either framework, a `VectorStoreIndex` or a chromadb
+        collection. `embedding` is needed unless the store has its own. Other programs' new chunks
+        reach the lexical leg within `max_staleness` seconds. The other options are as above.
         """
-        require("chromadb", "chroma")
-        from hybrid_rrf.index.mirror import ChromaStore, own_embedding
+        backend = attached(store)
+        embedding = own_embedding(backend) if embedding is ... else embedding
+        return cls.__new__(cls)._open(MirrorStore(backend, max_staleness), embedding, **options)
 
-        embedding = own_embedding(collection) if embedding is ... else embedding
-        return cls.__new__(cls)._open(ChromaStore(collection, max_staleness), embedding, **analysis)
+    @classmethod
+    def from_chroma(cls, collection: Any, embedding: Any = ..., **options: Any) -> Self:
+        """`from_vector_store`, for a chromadb collection or either framework's Chroma store."""
+        require("chromadb", "chroma")
+        return cls.from_vector_store(backend_for(collection) or collection, embedding, **options)
 
     @classmethod
     def from_opensearch(
@@ -144,7 +147,7 @@ class HybridIndex:
 
     def search(self, query: str, k: int = 10, filter: Any = None) -> SearchResult:
         """The best `k` chunks by both legs, under automatic weights."""
-        return self.engine.search(query, k, filter)
+        return pipeline.search(self.plan, query, k, filter)
 
     def as_retriever(self, **settings: Any) -> "langchain.HybridRRFRetriever":
         """A LangChain retriever over both legs."""
@@ -171,7 +174,7 @@ class HybridIndex:
         return sum(len(target.upsert(page)) for page in pages(chunks, _COPY_PAGE))
 
     def refresh(self) -> None:
-        """Take in other programs' writes now. Only Chroma's lexical leg is ever behind."""
+        """Take in other programs' writes now. Only a vector store's mirror is ever behind."""
         self._store.refresh()
 
     def close(self) -> None:
@@ -207,7 +210,7 @@ class HybridIndex:
         self.legs: dict[str, Leg] = {"lexical": LexicalLeg(store)}
         if self._embedder:
             self.legs["semantic"] = SemanticLeg(store, self._embedder)
-        self.engine = Engine(self.legs, Settings(weights="auto"))
+        self.plan = Plan(self.legs, Options(weights="auto"))
         return self
 
     def _reuse_vectors(self, chunks: Sequence[Chunk], replacing: Filter | None) -> None:

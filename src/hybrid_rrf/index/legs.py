@@ -1,22 +1,27 @@
 """An index's two legs. They are the same for every store."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any, Self
 
+from hybrid_rrf.core.arrays import Array
+from hybrid_rrf.core.capabilities import Local, Refreshes, Scans
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import Leg, Ranking, Request
+from hybrid_rrf.core.running import once
+from hybrid_rrf.core.weighing import lexical_trust
 from hybrid_rrf.index.embedding import Embedder
 from hybrid_rrf.index.memory import MemoryStore
 from hybrid_rrf.index.records import as_vector
 from hybrid_rrf.index.store import Store, View
-from hybrid_rrf.index.trust import Literacy, lexical_trust
+from hybrid_rrf.index.trust import Literacy
 from hybrid_rrf.lexical.analysis import script_of
 
 
-class IndexLeg(Leg):
+class IndexLeg(Leg, Local, Scans):
     """A leg over a store."""
 
     def __init__(self, store: Store) -> None:
@@ -25,8 +30,11 @@ class IndexLeg(Leg):
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # a copy of a retriever searches the same index
 
-    def blocks(self, shared: dict[Any, Any]) -> bool:
-        return not isinstance(self.store, MemoryStore)
+    def only_computes(self) -> bool:
+        return isinstance(self.store, MemoryStore)
+
+    def for_batch(self, queries: Sequence[str]) -> Leg:
+        return self
 
     def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
         if names is None:
@@ -35,25 +43,22 @@ class IndexLeg(Leg):
             self.store.find(names), self.store.find(None, DEFAULT_PLACE_KEYS.from_sources(names))
         )
 
-    def _view(self, request: Request) -> View:
+    def _view(self) -> View:
         """The state of the store that the query's first leg saw."""
-        view: View | None = request.shared.get(self.store)
-        return view or request.shared.setdefault(self.store, self.store.view())
+        return once(self.store, self.store.view)
 
 
-class LexicalLeg(IndexLeg):
+class LexicalLeg(IndexLeg, Refreshes):
     """BM25 over the analysed text."""
 
     name = "lexical"
 
     def search(self, request: Request) -> Ranking:
-        view = self._view(request)
+        view = self._view()
         query = view.analyzer.query(request.query)
         ranking, held = view.lexical(query.terms, request)
-        ranking.trust = partial(
-            lexical_trust, query.terms, held, query.identifiers, query.is_lookup
-        )
-        return ranking
+        confidence = lexical_trust(query.terms, held, query.identifiers, query.is_lookup)
+        return replace(ranking, confidence=confidence)
 
     def refresh(self) -> None:
         self.store.refresh()
@@ -68,23 +73,24 @@ class SemanticLeg(IndexLeg):
         super().__init__(store)
         self.embedder = embedder
         self._literacy = Literacy(store)
+        self._batch_vectors: Mapping[str, Array] = {}
 
     def search(self, request: Request) -> Ranking:
-        vector = request.shared.get(self)
-        if request.embedding is not None:
-            vector = as_vector(request.embedding, "the query")
-        elif not request.query.strip():
+        if not request.query.strip() and getattr(request.bundle, "embedding", None) is None:
             return Ranking.of([], [])
-        elif vector is None:
-            vector = self.embedder.query(request.query)
-        view = self._view(request)
-        ranking = view.semantic(vector, request)
-        ranking.trust = partial(self._literacy.trust, script_of(request.query), view)
-        return ranking
+        vector = once((self, request.query), lambda: request.vector(self._embed))
+        view = self._view()
+        ranking = view.semantic(as_vector(vector, "the query"), request)
+        return replace(ranking, confidence=self._literacy.trust(script_of(request.query), view))
 
-    def blocks(self, shared: dict[Any, Any]) -> bool:
-        return self not in shared or super().blocks(shared)  # embedding may be a remote call
+    def only_computes(self) -> bool:
+        return bool(self._batch_vectors) and super().only_computes()  # embedding may be remote
 
-    def prepare(self, queries: Sequence[str]) -> Sequence[dict[Any, Any]]:
-        vectors = self.embedder.queries(queries)
-        return super().prepare(queries) if vectors is None else [{self: v} for v in vectors]
+    def for_batch(self, queries: Sequence[str]) -> Leg:
+        leg, vectors = copy.copy(self), self.embedder.queries(queries)
+        leg._batch_vectors = dict(zip(queries, vectors or (), strict=False))
+        return leg
+
+    def _embed(self, text: str) -> Array:
+        vector = self._batch_vectors.get(text)
+        return self.embedder.query(text) if vector is None else vector

@@ -1,22 +1,25 @@
-"""A Chroma collection as a store: it stays the record and the semantic leg, and BM25 mirrors it."""
+"""A vector database as an index's store: it stays the record and the semantic leg.
 
+BM25 runs on a mirror of it in memory.
+"""
+
+import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
-from hybrid_rrf.chroma import writer
-from hybrid_rrf.chroma.reader import ChromaReader, scan
-from hybrid_rrf.chroma.where import to_where
+from hybrid_rrf.backends.protocol import Backend
+from hybrid_rrf.backends.search import nearest_eligible
 from hybrid_rrf.core.arrays import Array
-from hybrid_rrf.core.chunks import Chunk, is_a
+from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.errors import StoreError
-from hybrid_rrf.core.filters import Filter
-from hybrid_rrf.core.legs import Ranking, Request
+from hybrid_rrf.core.filters import NOTHING, Filter, passes, typed
+from hybrid_rrf.core.legs import Ranking, Remote, Request
 from hybrid_rrf.core.settings import is_number
-from hybrid_rrf.core.stored_nodes import OVERWRITTEN_KEYS
+from hybrid_rrf.core.stored_nodes import node_fields
 from hybrid_rrf.core.threads import ForkSafeLock, Job
 from hybrid_rrf.index.masks import Mask
 from hybrid_rrf.index.memory import MemoryStore
@@ -24,25 +27,28 @@ from hybrid_rrf.index.records import check_dimension
 from hybrid_rrf.index.snapshot import Snapshot
 from hybrid_rrf.index.store import IndexSettings
 
-# By default the mirror may be 5 s old, or 20 times the time that reading the collection takes.
+# By default the mirror may be 5 s old, or 20 times the time that catching up takes.
 _LEAST_STALENESS, _STALENESS_PER_READ = 5.0, 20
-# Chroma's own filtering costs time in proportion to the collection. These are cheaper ways.
-_SMALL_COLLECTION, _MOST_TO_SCORE, _OVERFETCH_SHARE = 2000, 1000, 0.1
+_QUICK_READ = 0.05  # seconds; a query does not mind waiting this long to see a new write
+# Where a store filters slowly, the mirror knows which chunks pass and offers two cheaper ways.
+_SMALL_STORE, _MOST_TO_SCORE, _OVERFETCH_SHARE = 2000, 1000, 0.1
 
 
-class ChromaStore:
-    """Keeps a lexical mirror of the collection no older than `max_staleness` seconds."""
+class MirrorStore:
+    """Keeps a lexical mirror of the database no older than `max_staleness` seconds."""
 
-    def __init__(self, source: Any, max_staleness: float | None) -> None:
+    def __init__(self, backend: Backend, max_staleness: float | None) -> None:
         if max_staleness is not None and not (
             max_staleness == math.inf or (is_number(max_staleness) and max_staleness >= 0)
         ):
             raise ValueError(f"max_staleness must be a number of seconds, not {max_staleness!r}.")
-        self._collection = _collection_of(source)
-        self._max_staleness = max_staleness
+        self.backend, self._max_staleness = backend, max_staleness
         self._mirror = MemoryStore()
-        self._lock = ForkSafeLock()  # a read of the collection must not undo a write of ours
-        self._read_at = self._read_seconds = self._reading_since = 0.0
+        self._lock = ForkSafeLock()  # a read of the database must not undo a write of ours
+        self._read_at = -math.inf
+        self._read_seconds = self._reading_since = 0.0
+        self._version: Hashable = None
+        self._stamps: Mapping[str, Hashable] | None = None
 
     def stored_settings(self) -> IndexSettings | None:
         return None
@@ -51,53 +57,59 @@ class ChromaStore:
         self._mirror.open(settings)
         self.refresh()
 
-    def view(self) -> "ChromaView":
+    def view(self) -> "MirrorView":
         now, limit = time.monotonic(), self._max_staleness
         if limit is None:
             limit = max(_LEAST_STALENESS, _STALENESS_PER_READ * self._read_seconds)
-        if now - self._read_at > limit:
-            self._read_if_older(now - limit)
+            tells_quickly = self._version is not None and self._read_seconds < _QUICK_READ
+            if tells_quickly and self.backend.version() != self._version:
+                limit = 0
+        if now - self._read_at >= limit:
+            self._catch_up(now - limit)
         elif now - max(self._read_at, self._reading_since) > max(
             limit / 2, limit - 3 * self._read_seconds
         ):
             # Under steady traffic no query waits. If this read fails, one that is due will raise.
             self._reading_since = now
-            Job(partial(self._read_if_older, now)).start()
-        return ChromaView(self._collection, self._mirror.view(), self)
+            Job(partial(self._catch_up, now)).start()
+        return MirrorView(self, self._mirror.view())
 
     def find(
         self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
     ) -> Iterator[Chunk]:
-        wider = to_where(where, OVERWRITTEN_KEYS) if ids is None else None
-        chunks = scan(self._collection, ids, wider, vectors)
-        return (chunk for chunk in chunks if where is None or where.matches(chunk.fields))
+        if where == NOTHING:
+            return iter(())
+        backend = self.backend
+        chunks = backend.scan(where, vectors) if ids is None else backend.get(ids, vectors)
+        return (chunk for chunk in chunks if passes(where, chunk.fields))
 
     def write(self, chunks: list[Chunk], replacing: Filter | None) -> None:
         if chunks and chunks[0].vector is None:
-            raise StoreError("Chroma needs a vector for every chunk. Pass embedding= to write.")
+            raise StoreError("The store needs a vector for every chunk. Pass embedding= to write.")
         with self._lock:
-            if chunks:
-                stored = self._collection.get(limit=1, include=["embeddings"])["embeddings"]
-                expected = len(stored[0]) if len(stored) else None
-                check_dimension(len(chunks[0].vector), expected, f"chunk {chunks[0].id!r}")
+            if chunks and (stored := next(self.find(vectors=True), None)):
+                check_dimension(
+                    len(chunks[0].vector), len(stored.vector), f"chunk {chunks[0].id!r}"
+                )
             written = _ids(chunks)
             old = set(_ids(self.find(None, replacing)) if replacing else ()).difference(written)
-            writer.upsert(self._collection, chunks)  # first, so that a failure loses nothing
-            writer.delete(self._collection, list(old))
+            self.backend.upsert(chunks)  # first, so that a failure loses nothing
+            self.backend.delete(list(old))
             self._copy([*written, *old])
 
     def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
         with self._lock:
             found = _ids(self.find(ids, where))
-            writer.delete(self._collection, found)
+            self.backend.delete(found)
             self._mirror.delete(found, None)
         return len(found)
 
     def count(self) -> int:
-        return int(self._collection.count())
+        self.refresh()
+        return self._mirror.count()
 
     def refresh(self) -> None:
-        self._read_if_older(math.inf)
+        self._catch_up(math.inf)
 
     def close(self) -> None:
         pass
@@ -111,105 +123,105 @@ class ChromaStore:
 
         Job(copy).start()
 
-    def _read_if_older(self, moment: float) -> None:
+    def _catch_up(self, moment: float) -> None:
+        """Take in the database's state, unless another thread has done so since a moment."""
         with self._lock:
             if self._read_at >= moment:
                 return
-            started = time.monotonic()
-            chunks = {chunk.id: chunk for chunk in self.find()}
-            self._read_seconds = time.monotonic() - started
-            mirror = self._mirror.view()
-            # Pages shift when others delete, so an id that was not seen is asked for by name.
-            unseen = set(mirror.table.ids_of(mirror.select(None, None))).difference(chunks)
-            self._mirror.write(list(chunks.values()), None)
-            self._copy(list(unseen))
-            self._read_at = started
+            started, version = time.monotonic(), self.backend.version()
+            if version is None or version != self._version:
+                stamps, known = self.backend.stamps(), self._stamps
+                if stamps is None or known is None:
+                    self._read_all()
+                else:
+                    self._copy(list({id_ for id_, _ in stamps.items() ^ known.items()}))
+                self._version, self._stamps = version, stamps
+            self._read_at, self._read_seconds = started, time.monotonic() - started
+
+    def _read_all(self) -> None:
+        chunks = {chunk.id: _mirrored(chunk) for chunk in self.backend.scan()}
+        mirror = self._mirror.view()
+        # Pages shift when others delete, so an id that was not seen is asked for by name.
+        unseen = set(mirror.table.ids_of(mirror.select(None, None))).difference(chunks)
+        self._mirror.write(list(chunks.values()), None)
+        self._copy(list(unseen))
 
     def _copy(self, ids: Sequence[str]) -> None:
-        chunks = list(self.find(ids))
+        chunks = list(map(_mirrored, self.backend.get(ids)))
         self._mirror.delete(list(set(ids).difference(_ids(chunks))), None)
         self._mirror.write(chunks, None)
 
 
-class ChromaView(ChromaReader):
-    """Ranks by the mirror or by Chroma, and always takes the chunks themselves from Chroma."""
+class MirrorView(Remote):
+    """Ranks by the mirror or by the database, and always takes chunks from the database."""
 
-    def __init__(self, collection: Any, mirror: Snapshot, store: ChromaStore) -> None:
-        super().__init__(collection)
-        self._mirror, self._store = mirror, store
+    def __init__(self, store: MirrorStore, mirror: Snapshot) -> None:
+        super().__init__(self._current)
+        self._store, self._backend, self._mirror = store, store.backend, mirror
         self.analyzer, self.version, self.sample = mirror.analyzer, mirror.version, mirror.sample
-
-    def fetch(self, ids: Sequence[str]) -> list[Chunk | None]:
-        chunks = super().fetch(ids)
-        copies = zip(ids, chunks, self._mirror.fetch(ids), strict=True)
-        if stale := [id_ for id_, chunk, mirrored in copies if chunk != mirrored]:
-            self._store.repair(stale)
-        return chunks
 
     def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
         ranking, held = self._mirror.lexical(terms, request)
-        ids, scores = cast("list[str]", ranking.ids), ranking.scores or []
-        return Ranking.stored(self, ids, scores, score_kind="bm25", filtered=True), held
+        return self._from_database(ranking), held
 
     def semantic(self, vector: Array, request: Request) -> Ranking:
-        where, total = request.filter, self._mirror.count
-        mask = self._mirror.mask(where) if where and total > _SMALL_COLLECTION else None
-        if where and mask and mask.count:
-            count = math.ceil(1.25 * request.depth * total / mask.count)
+        where, total, depth = request.filter, self._mirror.count, request.depth
+        slow = self._backend.filters_slowly and total > _SMALL_STORE
+        if where and slow and (mask := self._mirror.mask(where)) and mask.count:
+            count = math.ceil(1.25 * depth * total / mask.count)
             if mask.count <= min(_MOST_TO_SCORE, count / 3):
                 ids = self._mirror.table.ids_of(mask.rows.tolist())
-                return replace(self.ranking(*self.measure(vector, ids)), filtered=True)
+                return self._from_database(self._backend.nearest_among(vector, depth, ids))
             while count <= _OVERFETCH_SHARE * total:
                 ranking = self._overfetch(vector, count, mask, where)
-                if len(ranking.ids) >= request.depth:
-                    return ranking
+                if len(ranking.ids) >= depth:
+                    return self._from_database(ranking)
                 count *= 2
-        return self.nearest(vector, to_where(where, OVERWRITTEN_KEYS), request)
+        return self._from_database(nearest_eligible(self._backend, vector, depth, where))
 
     def _overfetch(self, vector: Array, count: int, mask: Mask, where: Filter) -> Ranking:
-        """Query without a filter, and keep what the mirror knows to be eligible."""
-        ids, distances = self.query(vector, count, None)
-        rows = list(map(self._mirror.row_of, ids))
-        new = self.fetch([id_ for id_, row in zip(ids, rows, strict=True) if row is None])
-        admitted = {chunk.id for chunk in new if chunk and where.matches(chunk.fields)}
-        kept = [
-            at
-            for at, row in enumerate(rows)
-            if (ids[at] in admitted if row is None else mask.flags[row])
+        """Search without a filter, and keep what the mirror knows to be eligible."""
+        ranking = self._backend.nearest(vector, count, None)
+        rows = list(map(self._mirror.row_of, ranking.ids))
+        new = [at for at, row in enumerate(rows) if row is None]
+        admitted = set(ranking.keep(new).passing(where).ids)
+        return ranking.keep(
+            [
+                at
+                for at, row in enumerate(rows)
+                if (ranking.ids[at] in admitted if row is None else mask.flags[row])
+            ]
+        )
+
+    def _from_database(self, ranking: Ranking) -> Ranking:
+        ids, scores = cast("list[str]", ranking.ids), ranking.scores
+        stored = Ranking.stored(self, ids, scores, score_kind=ranking.score_kind, filtered=True)
+        return replace(stored, confidence=ranking.confidence)
+
+    def _current(self, ids: Sequence[str]) -> list[Chunk]:
+        """Chunks as the database has them now. The mirror is put right where it differs."""
+        found = {chunk.id: chunk for chunk in self._backend.get(ids)}
+        stale = [
+            id_
+            for id_, mirrored in zip(ids, self._mirror.fetch(ids), strict=True)
+            if found.get(id_) != mirrored
+            and (id_ not in found or _mirrored(found[id_]) != mirrored)
         ]
-        ranking = self.ranking([ids[at] for at in kept], [distances[at] for at in kept])
-        return replace(ranking, filtered=True)
+        if stale:
+            self._store.repair(stale)
+        return list(found.values())
 
 
-def own_embedding(source: Any) -> Any:
-    """The embedding that the store was given. Chroma's default is no evidence of anything."""
-    embedding = getattr(source, "embeddings", None)
-    if embedding is None:
-        collection = _collection_of(source)
-        functions = (
-            collection._embedding_function,
-            collection.configuration.get("embedding_function"),
-        )
-        named = (f for f in functions if f and type(f).__name__ != "DefaultEmbeddingFunction")
-        embedding = next(named, None)
-    if embedding is None:
-        raise ValueError(
-            "This store does not say which model made its vectors. Pass that model as embedding=. "
-            'If Chroma embedded the texts itself, that is embedding="all-MiniLM-L6-v2". '
-            "Pass embedding=None for lexical search alone."
-        )
-    return embedding
+def _mirrored(chunk: Chunk) -> Chunk:
+    """A chunk in JSON's types, which a store in memory need not keep to."""
+    metadata = json.loads(json.dumps(chunk.metadata, default=_as_json, skipkeys=True))
+    return Chunk(chunk.id, chunk.text, metadata, node_fields(chunk.node))
 
 
-def _collection_of(source: Any) -> Any:
-    collection = getattr(source, "_collection", source)
-    if not is_a(collection, "chromadb.api.models.Collection", "Collection"):
-        raise TypeError(
-            f"A {type(source).__name__} is not a Chroma store. Give a chromadb collection, "
-            "LangChain's Chroma or LlamaIndex's ChromaVectorStore."
-        )
-    return collection
+def _as_json(value: Any) -> Any:
+    kind, plain = typed(value)
+    return list(value) if kind == "list" else str(value) if kind == "other" else plain
 
 
-def _ids(chunks: Any) -> list[str]:
-    return [chunk.id for chunk in chunks]
+def _ids(chunks: Iterable[Chunk]) -> list[str]:
+    return [str(chunk.id) for chunk in chunks]

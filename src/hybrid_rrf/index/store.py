@@ -7,7 +7,7 @@ from typing import Protocol
 from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import Filter
-from hybrid_rrf.core.legs import Fetcher, Ranking, Request
+from hybrid_rrf.core.legs import ChunkSource, Ranking, Request
 from hybrid_rrf.core.settings import is_number
 from hybrid_rrf.lexical.analysis import Analyzer
 
@@ -29,7 +29,7 @@ class IndexSettings:
             raise ValueError(f"b must be a number from 0 to 1, not {self.b!r}.")
 
 
-class View(Fetcher, Protocol):
+class View(ChunkSource, Protocol):
     """The store as both legs of one query see it."""
 
     analyzer: Analyzer

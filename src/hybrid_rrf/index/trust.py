@@ -1,39 +1,21 @@
 """What an index's legs can tell, without labels, about how far to believe them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 
 from hybrid_rrf.core.arrays import unit
 from hybrid_rrf.core.errors import StoreError
-from hybrid_rrf.core.legs import Request, Trust
+from hybrid_rrf.core.legs import Confidence, Request
 from hybrid_rrf.index.store import Store, View
-from hybrid_rrf.lexical.analysis import DEFINES, SCRIPT
-
-# In a lookup, a near miss that both legs like must not pass the chunk that holds the very code.
-_EXACT_MATCH, _EXACT_LOOKUP = Trust(2.0), Trust(50.0)
-_ENOUGH_COVERAGE = 1 / 3
+from hybrid_rrf.lexical.analysis import SCRIPT
 
 _SAMPLE, _FIRST_LOOK, _FEWEST_PAIRS, _PROBE_CHARACTERS = 128, 32, 24, 600
 # A neighbour's BM25 score, as a share of the chunk's own: lower is chance, higher is a copy.
 _RELATED = (0.12, 0.5)
 _READS_WELL, _READS_POORLY, _BLIND = 0.05, 0.11, 0.22
 _REMEDY = "Use a multilingual model, such as paraphrase-multilingual-MiniLM-L12-v2."
-
-
-def lexical_trust(
-    terms: Collection[str],
-    held: Collection[str],
-    names: Collection[str] = (),
-    is_lookup: bool = False,
-) -> Trust:
-    """More if the best hit holds one of the query's identifiers, less if it holds few terms."""
-    if any(name in held for name in names):
-        return _EXACT_LOOKUP if is_lookup and all(name in held for name in names) else _EXACT_MATCH
-    asked = {term for term in terms if not str(term).startswith(DEFINES)}
-    coverage = len(asked.intersection(held)) / len(asked) if asked else 1
-    return Trust(min(1, coverage / _ENOUGH_COVERAGE) ** 2)
 
 
 class Literacy:
@@ -45,15 +27,15 @@ class Literacy:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._verdicts: dict[str, tuple[int, Trust]] = {}
+        self._verdicts: dict[str, tuple[int, Confidence]] = {}
         self._checked: dict[str, object] = {}
 
-    def trust(self, script: str, view: View) -> Trust:
+    def trust(self, script: str, view: View) -> Confidence:
         """The verdict on a script. It stands until a quarter of that script's chunks are new."""
         if self._checked.get(script) != view.version:
             with suppress(StoreError):  # part of a cluster is down; the next query tries again
                 self._check(script, view)
-        return self._verdicts.get(script, (0, Trust()))[1]
+        return self._verdicts.get(script, (0, Confidence()))[1]
 
     def _check(self, script: str, view: View) -> None:
         ids, total = view.sample(SCRIPT + script, _SAMPLE)
@@ -97,14 +79,14 @@ def _related_pairs(view: View, ids: list[str]) -> Iterator[tuple[str, str]]:
                 break
 
 
-def _verdict(script: str, confusion: float) -> Trust:
+def _verdict(script: str, confusion: float) -> Confidence:
     if confusion > _BLIND:
-        return Trust(
+        return Confidence(
             0.02, f"the embedding model cannot read this corpus's {script} text. {_REMEDY}"
         )
     # Loosely related English chunks reach this level too, so it says nothing about Latin text.
     if confusion > _READS_POORLY and script != "Latin":
-        return Trust(
+        return Confidence(
             0.3, f"the embedding model reads this corpus's {script} text poorly. {_REMEDY}"
         )
-    return Trust()
+    return Confidence()

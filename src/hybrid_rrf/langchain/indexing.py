@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.documents import Document
 from langchain_core.indexing import DeleteResponse, DocumentIndex, UpsertResponse
 
-from hybrid_rrf.langchain.documents import to_documents
+from hybrid_rrf.adapters.langchain_any import to_documents
 
 
 class HybridDocumentIndex(DocumentIndex):

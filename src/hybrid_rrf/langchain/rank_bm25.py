@@ -7,9 +7,10 @@ from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 from pydantic import ConfigDict, Field
 
+from hybrid_rrf.adapters.langchain_any import to_documents
+from hybrid_rrf.adapters.rank_bm25 import RankBM25Leg
 from hybrid_rrf.core.errors import require
 from hybrid_rrf.core.legs import Request
-from hybrid_rrf.langchain.documents import to_documents
 
 
 class RankBM25Retriever(BaseRetriever):
@@ -44,6 +45,4 @@ class RankBM25Retriever(BaseRetriever):
         return cls(docs=docs, vectorizer=vectorizer, preprocess_func=analyse, **fields)
 
     def _get_relevant_documents(self, query: str, *, run_manager: Any) -> list[Document]:
-        from hybrid_rrf.adapters.rank_bm25 import RankBM25Leg
-
         return to_documents(RankBM25Leg(self).search(Request(query, self.k)).chunks())

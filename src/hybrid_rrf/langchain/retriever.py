@@ -1,31 +1,55 @@
 """HybridRRFRetriever for LangChain."""
 
-import asyncio
-from collections.abc import Iterable, Mapping, Sequence
-from contextvars import copy_context
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnableConfig, ensure_config
-from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.runnables.config import set_config_context
 from langchain_core.runnables.utils import ConfigurableFieldSpec, get_unique_config_specs
 from pydantic import ConfigDict, PrivateAttr
 
-from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
-from hybrid_rrf.core.pipeline import Call, Engine
-from hybrid_rrf.core.settings import DEFAULT_DEPTH, unpack_settings
+from hybrid_rrf.adapters.inspection import is_stock, parameters
+from hybrid_rrf.adapters.langchain_any import to_documents
+from hybrid_rrf.adapters.langchain_runs import search_as_run
+from hybrid_rrf.core import pipeline
+from hybrid_rrf.core.capabilities import Local
+from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.core.filters import Filter, all_of
+from hybrid_rrf.core.legs import Leg, Ranking, Request
+from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.langchain import serialization
-from hybrid_rrf.langchain.documents import to_documents
-from hybrid_rrf.langchain.tracing import child_runs
-from hybrid_rrf.retriever import EngineCache, Facade
+from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
 
 _BATCH_CONCURRENCY = 16
+_SEARCH, _ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
 
 
-class HybridRRFRetriever(Facade, BaseRetriever):
+@dataclass(frozen=True)
+class _Call:
+    """What one call adds to a retriever's own options.
+
+    It travels in the context, because LangChain drops the arguments that a subclass's
+    `_get_relevant_documents` does not declare, and never hands on the config.
+    """
+
+    retriever: object = None
+    k: int | None = None
+    filter: Filter | None = None
+    config: RunnableConfig = field(default_factory=RunnableConfig)
+    legs: Mapping[str, Leg] | None = None  # as prepared for a batch
+
+
+_call = ContextVar[_Call]("call")
+
+
+class HybridRRFRetriever(BaseRetriever, HybridRetriever):
     """Runs retrievers of either framework under one filter, and fuses their ranks by stable id.
 
     Args:
@@ -47,32 +71,23 @@ class HybridRRFRetriever(Facade, BaseRetriever):
 
     model_config = ConfigDict(extra="forbid")
 
-    # The engine checks these, so that both frameworks give the same errors.
-    retrievers: Any
-    k: Any = 10
-    depth: Any = DEFAULT_DEPTH
-    c: Any = None
-    weights: Any = None
-    method: Any = "rrf"
-    min_score: Any = None
-    filter: Any = None
-    share_filters: bool = True
-    id_key: Any = None
-    place_keys: PlaceKeys = DEFAULT_PLACE_KEYS
-    timeout: Any = None
-    on_error: Any = "raise"
-
-    _engines: EngineCache = PrivateAttr(default_factory=EngineCache)
+    _adapted: AdaptedLegs = PrivateAttr(default_factory=AdaptedLegs)
 
     def __init__(self, retrievers: Any, **arguments: Any) -> None:
-        retrievers = serialization.load_legs(retrievers)
-        super().__init__(retrievers=retrievers, **unpack_settings(arguments))  # type: ignore[call-arg]
-        _ = self.engine  # bad arguments fail now
+        # Pydantic is not shown our options, so that both frameworks give the same errors.
+        options, rest = split_options(serialization.load_arguments(arguments))
+        super().__init__(retrievers=serialization.load_legs(retrievers), **rest)  # type: ignore[call-arg]
+        self._take_options(options)
 
     @property
-    def engine(self) -> Engine:
-        """The legs and the settings, made anew if a field was changed."""
-        return self._engines.get(self.retrievers, self.__dict__)
+    def plan(self) -> Plan:
+        """The legs and the options as they are now, narrowed by the call that is under way."""
+        plan, call = super().plan, self._current_call()
+        if call.k is None and call.filter is None:
+            return plan
+        k = plan.options.k if call.k is None else call.k
+        where = all_of(parse_filter(self.filter), call.filter)
+        return Plan(plan.legs, replace(plan.options, k=k, filter=where))
 
     @classmethod
     def from_documents(
@@ -84,24 +99,26 @@ class HybridRRFRetriever(Facade, BaseRetriever):
     def invoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[Document]:
-        return super().invoke(input, config, **_with_config(kwargs, config))
+        with self._calling(config, kwargs, _SEARCH) as declared:
+            return super().invoke(input, config, **declared)
 
     async def ainvoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[Document]:
-        return await super().ainvoke(input, config, **_with_config(kwargs, config))
+        with self._calling(config, kwargs, _ASYNC_SEARCH) as declared:
+            return await super().ainvoke(input, config, **declared)
 
     def batch(self, inputs: list[str], config: Any = None, **kwargs: Any) -> list[list[Document]]:
-        prepared = self._prepare(inputs)
-        return super().batch(inputs, self._paced(config, prepared), prepared=prepared, **kwargs)
+        legs = self._legs_for(inputs)
+        with self._within(legs=legs):
+            return super().batch(inputs, _paced(config, legs), **kwargs)
 
     async def abatch(
         self, inputs: list[str], config: Any = None, **kwargs: Any
     ) -> list[list[Document]]:
-        prepared = await off_loop(partial(self._prepare, inputs))
-        return await super().abatch(
-            inputs, self._paced(config, prepared), prepared=prepared, **kwargs
-        )
+        legs = await off_loop(partial(self._legs_for, inputs))
+        with self._within(legs=legs):
+            return await super().abatch(inputs, _paced(config, legs), **kwargs)
 
     @property
     def config_specs(self) -> list[ConfigurableFieldSpec]:
@@ -121,58 +138,97 @@ class HybridRRFRetriever(Facade, BaseRetriever):
         return serialization.dump_arguments(self.retrievers, self.place_keys)
 
     def _get_relevant_documents(
-        self, query: str, *, run_manager: Any, **call: Any
+        self, query: str, *, run_manager: Any, **arguments: Any
     ) -> list[Document]:
-        return copy_context().run(self._answer, query, run_manager, None, **call)
+        return self._answer(query, run_manager, **arguments)
 
     async def _aget_relevant_documents(
-        self, query: str, *, run_manager: Any, **call: Any
+        self, query: str, *, run_manager: Any, **arguments: Any
     ) -> list[Document]:
-        loop = asyncio.get_running_loop()
-        return await off_loop(partial(self._answer, query, run_manager, loop, **call))
+        if not is_stock(self, __name__, _ASYNC_SEARCH):
+            return await off_loop(partial(self._answer, query, run_manager.get_sync(), **arguments))
+        # A subclass that changes only the sync search has that change here too.
+        search, declared = self._get_relevant_documents, self._declared(arguments, _SEARCH)
+        return await off_loop(
+            partial(search, query, run_manager=run_manager.get_sync(), **declared)
+        )
 
     def _answer(
-        self,
-        query: str,
-        run_manager: Any,
-        loop: asyncio.AbstractEventLoop | None,
-        *,
-        k: int | None = None,
-        filter: Any = None,
-        parent_config: RunnableConfig | None = None,
-        prepared: Mapping[str, dict[Any, Any]] | None = None,
-        verbose: bool = False,
-        **unknown: Any,
+        self, query: str, run_manager: Any, k: int | None = None, filter: Any = None, **unknown: Any
     ) -> list[Document]:
-        if unknown:
-            raise TypeError(f"Unknown arguments {sorted(unknown)}. A call takes k and filter.")
-        engine, config = self.engine, RunnableConfig()
-        call = Call(loop=loop, traced=bool(run_manager.handlers))
-        if prepared:
-            call.shared = dict(prepared.get(query, {}))
-        if parent_config or call.traced:
-            # Configurable legs read their settings, and so their filters, from the context.
-            config = ensure_config(parent_config)
-            config.pop("run_name", None)
-            config.pop("run_id", None)
-            var_child_runnable_config.set(config)
-        if call.traced:
-            call.observe = child_runs(run_manager, list(engine.legs), config)
-        return to_documents(engine.search(query, k, filter, call))
+        _refuse(unknown)
+        plan, config = self.plan, ensure_config(self._current_call().config)
+        config.pop("run_name", None)
+        config.pop("run_id", None)
+        numbers = {name: number for number, name in enumerate(plan.legs, 1)}
 
-    def _prepare(self, queries: Sequence[str]) -> dict[str, dict[Any, Any]]:
-        distinct = list(dict.fromkeys(query for query in queries if isinstance(query, str)))
-        return dict(zip(distinct, self.engine.prepare(distinct), strict=True))
+        def observe(name: str, leg: Leg, request: Request) -> Ranking:
+            if not run_manager.handlers:
+                return leg.search(request)
+            callbacks = run_manager.get_child(tag=f"retriever_{numbers[name]}")
+            callbacks.add_tags([f"leg:{name}"], inherit=False)
+            return search_as_run(name, leg, request, {**config, "callbacks": callbacks})
 
-    def _paced(self, config: Any, prepared: dict[str, dict[Any, Any]]) -> Any:
-        """Queries that only compute run one by one: many threads would only fight for the GIL."""
-        if isinstance(config, Sequence):
-            return config
-        legs = self.engine.active.values()
-        waits = any(leg.blocks(shared) for leg in legs for shared in prepared.values())
-        return {"max_concurrency": _BATCH_CONCURRENCY if waits else 1, **(config or {})}
+        # Configurable legs read their settings, and so their filters, from the context.
+        with set_config_context(config) as context:
+            search = partial(pipeline.search, observe=observe, hits_only=True)
+            return to_documents(context.run(search, plan, query, k, filter))
+
+    def _legs(self) -> Mapping[str, Leg]:
+        return self._current_call().legs or self._adapted.of(self.retrievers)
+
+    def _legs_for(self, queries: Sequence[str]) -> Mapping[str, Leg]:
+        return self.plan.legs_for_batch(
+            list(dict.fromkeys(q for q in queries if isinstance(q, str)))
+        )
+
+    def _current_call(self) -> _Call:
+        call = _call.get(None)
+        return call if call and call.retriever is self else _Call(self)
+
+    @contextmanager
+    def _within(self, **changes: Any) -> Iterator[None]:
+        token = _call.set(replace(self._current_call(), **changes))
+        try:
+            yield
+        finally:
+            _call.reset(token)
+
+    @contextmanager
+    def _calling(
+        self, config: RunnableConfig | None, arguments: dict[str, Any], method: str
+    ) -> Iterator[dict[str, Any]]:
+        """Make a call's `k` and `filter` hold, and give the arguments that a method is passed."""
+        arguments.pop("verbose", None)
+        run_id = {"run_id": arguments.pop("run_id")} if "run_id" in arguments else {}
+        where = parse_filter(arguments.get("filter"))
+        if not self._expects_other_args:
+            _refuse(arguments.keys() - {"k", "filter"})
+        narrowed = all_of(self._current_call().filter, where)
+        with self._within(k=arguments.get("k"), filter=narrowed, config=config or {}):
+            yield self._declared(arguments, method) | run_id
+
+    def _declared(self, arguments: Mapping[str, Any], method: str) -> dict[str, Any]:
+        """`k` and `filter` hold without being passed, so only a subclass that asks gets them."""
+        declared = parameters(self, method)
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
+        if is_stock(self, __name__, _SEARCH, _ASYNC_SEARCH):
+            takes_all = False
+        return {
+            name: value
+            for name, value in arguments.items()
+            if takes_all or name in declared or name not in ("k", "filter")
+        }
 
 
-def _with_config(arguments: dict[str, Any], config: RunnableConfig | None) -> dict[str, Any]:
-    """LangChain hands a retriever its callbacks, but not the rest of the config."""
-    return arguments | {"parent_config": config}
+def _refuse(unknown: Iterable[str]) -> None:
+    if names := sorted(unknown):
+        raise TypeError(f"Unknown arguments {names}. A call takes k and filter.")
+
+
+def _paced(config: Any, legs: Mapping[str, Leg]) -> Any:
+    """Queries that only compute run one by one: many threads would only fight for the GIL."""
+    if isinstance(config, Sequence):
+        return config
+    computes = all(isinstance(leg, Local) and leg.only_computes() for leg in legs.values())
+    return {"max_concurrency": 1 if computes else _BATCH_CONCURRENCY, **(config or {})}

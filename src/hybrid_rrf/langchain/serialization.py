@@ -15,6 +15,12 @@ def dump_arguments(retrievers: Any, place_keys: PlaceKeys) -> dict[str, Any]:
     return {"retrievers": _for_each_leg(_dump_leg, retrievers), "place_keys": asdict(place_keys)}
 
 
+def load_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, with `place_keys` restored if it was dumped."""
+    keys = arguments.get("place_keys")
+    return arguments | {"place_keys": PlaceKeys(**keys)} if isinstance(keys, dict) else arguments
+
+
 def load_legs(retrievers: Any) -> Any:
     """Open the indexes that dumped legs name, each once."""
     indexes: dict[str, Any] = {}

@@ -1,7 +1,6 @@
 """HybridRRFRetriever for LlamaIndex."""
 
-import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -11,22 +10,35 @@ from llama_index.core.instrumentation.span_handlers import NullSpanHandler
 from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle
 from llama_index_instrumentation import get_dispatcher
 
+from hybrid_rrf.adapters.inspection import is_stock
+from hybrid_rrf.adapters.llama_any import LlamaIndexLeg
+from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.core.pipeline import Call, Engine
-from hybrid_rrf.core.settings import unpack_settings
+from hybrid_rrf.core.plan import OPTION_NAMES
 from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.llama_index.nodes import to_node
-from hybrid_rrf.retriever import OPTIONS, EngineCache, Facade
+from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
 
 _dispatcher = get_dispatcher(__name__)
 
 
-class HybridRRFRetriever(Facade, BaseRetriever):
+def _alias(name: str) -> Any:
+    """LlamaIndex's name for one of our options."""
+    return property(
+        lambda self: getattr(self, name), lambda self, value: setattr(self, name, value)
+    )
+
+
+class HybridRRFRetriever(BaseRetriever, HybridRetriever):
     """Runs retrievers of either framework under one filter, and fuses their ranks by stable id.
 
     It takes the arguments of the LangChain class, with `similarity_top_k` for `k` and `filters`
     for `filter`. `filters` may be `MetadataFilters` or a dictionary.
     """
+
+    similarity_top_k = _alias("k")
+    filters = _alias("filter")
+    __repr__ = object.__repr__
 
     def __init__(
         self,
@@ -42,24 +54,15 @@ class HybridRRFRetriever(Facade, BaseRetriever):
         for name, value in (("k", similarity_top_k), ("filter", filters)):
             if value is not None and settings.setdefault(name, value) is not value:
                 raise TypeError(f"{name} was given under two names. Give one of them.")
-        options = OPTIONS | unpack_settings(settings)
-        if unknown := options.keys() - OPTIONS.keys():
+        options, unknown = split_options(settings)
+        if unknown:
             raise TypeError(
                 f"Unknown arguments {sorted(unknown)}. The arguments are retrievers, "
-                f"similarity_top_k, filters, settings, {', '.join(OPTIONS)}."
+                f"similarity_top_k, filters, settings, {', '.join(OPTION_NAMES)}."
             )
         super().__init__(callback_manager, object_map, verbose=verbose)
-        self.retrievers = retrievers
-        self.similarity_top_k, self.filters = options.pop("k"), options.pop("filter")
-        vars(self).update(options)
-        self._engines = EngineCache()
-        _ = self.engine
-
-    @property
-    def engine(self) -> Engine:
-        """The legs and the settings, made anew if an attribute was changed."""
-        renamed = {"k": self.similarity_top_k, "filter": self.filters}
-        return self._engines.get(self.retrievers, vars(self) | renamed)
+        self.retrievers, self._adapted = retrievers, AdaptedLegs()
+        self._take_options({"k": self.k} | options)
 
     @classmethod
     def from_nodes(cls, nodes: Iterable[BaseNode], embedding: Any = ..., **settings: Any) -> Self:
@@ -67,18 +70,23 @@ class HybridRRFRetriever(Facade, BaseRetriever):
         return cls._from_chunks(nodes, embedding, settings)
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        return self._answer(query_bundle, None)
+        return self._answer(query_bundle)
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        return await off_loop(partial(self._answer, query_bundle, asyncio.get_running_loop()))
+        # A subclass that changes only the sync search has that change here too.
+        only_sync = is_stock(self, __name__, "_aretrieve") and not is_stock(
+            self, __name__, "_retrieve"
+        )
+        return await off_loop(partial(self._retrieve if only_sync else self._answer, query_bundle))
 
-    def _answer(
-        self, bundle: QueryBundle, loop: asyncio.AbstractEventLoop | None
-    ) -> list[NodeWithScore]:
-        call = Call(bundle=bundle, loop=loop)
-        if _is_traced():
-            call.observe = _in_span
-        return [to_node(hit) for hit in self.engine.search(bundle.query_str, call=call)]
+    def _answer(self, bundle: QueryBundle) -> list[NodeWithScore]:
+        result = pipeline.search(
+            self.plan, bundle.query_str, bundle=bundle, observe=_in_span, hits_only=True
+        )
+        return [to_node(hit) for hit in result]
+
+    def _legs(self) -> Mapping[str, Leg]:
+        return self._adapted.of(self.retrievers)
 
 
 def _is_traced() -> bool:
@@ -91,7 +99,8 @@ def _is_traced() -> bool:
 
 
 def _in_span(name: str, leg: Leg, request: Request) -> Ranking:
-    if leg.traced_by == "llama_index":
+    """A leg that does not go through LlamaIndex gets its span from us."""
+    if isinstance(leg, LlamaIndexLeg) or not _is_traced():
         return leg.search(request)
     rankings = []
 

@@ -200,7 +200,7 @@ class OpenSearchView(Remote):
             hits = self._cluster.search(body, global_idf=kind == "bm25")["hits"]
         except ClusterError as error:
             # The strict search comes first, because a partial one does not always admit to it.
-            if request.on_error != "degrade" or (error.status or 0) < 500:
+            if not request.allow_partial or (error.status or 0) < 500:
                 raise
             hits = self._cluster.search(body, global_idf=kind == "bm25", partial=True)["hits"]
             notes = [_PARTIAL]

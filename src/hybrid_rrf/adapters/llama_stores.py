@@ -1,0 +1,124 @@
+"""LlamaIndex's `VectorIndexRetriever`, over any store."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from llama_index.core.indices.vector_store.retrievers import VectorIndexRetriever
+from llama_index.core.schema import QueryBundle
+from llama_index.core.vector_stores import FilterOperator, MetadataFilter, MetadataFilters
+
+from hybrid_rrf.adapters.inspection import altered, is_stock
+from hybrid_rrf.adapters.llama_any import LlamaIndexLeg
+from hybrid_rrf.adapters.restrictions import read_filter
+from hybrid_rrf.adapters.vector import VectorLeg
+from hybrid_rrf.backends.protocol import Backend
+from hybrid_rrf.backends.registry import backend_for, has_own_search
+from hybrid_rrf.core.filters import Condition, Filter, conjuncts
+from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction
+from hybrid_rrf.core.memo import memo
+from hybrid_rrf.core.stored_nodes import OVERWRITTEN_KEYS
+
+# Many stores paste keys and values into a query of their own, so only harmless ones are sent.
+_PLAIN_KEY, _PLAIN_TEXT = re.compile(r"[A-Za-z_]\w*"), re.compile(r"\w[\w .,@:/+-]*")
+_MOST_VALUES = 100
+_SEARCH = ("retrieve", "_retrieve", "_get_nodes_with_embeddings", "_build_vector_store_query")
+
+
+class StoreLeg(LlamaIndexLeg):
+    """Over a store without a backend, which is sent the plain part of the filter."""
+
+    def search(self, request: Request) -> Ranking:
+        own, plain = self.retriever._filters, _plain_filters(request.filter)
+        if plain and (own is None or own.condition in (None, "and")):
+            filters = MetadataFilters(filters=[*(own.filters if own else ()), *plain])
+            # A store may refuse filters, or find nothing because it does not look into lists.
+            with suppress(ValueError, NotImplementedError):
+                ranking = self.search_with(altered(self.retriever, _filters=filters), request)
+                if ranking.ids:
+                    return ranking
+        return super().search(request)
+
+    def bundle_for(self, request: Request) -> QueryBundle:
+        bundle, retriever = super().bundle_for(request), self.retriever
+        stock = is_stock(retriever, "llama_index.core.", "_retrieve", "_aretrieve")
+        if stock and retriever._needs_embedding() and bundle.embedding_strs:
+            bundle.embedding = request.vector(retriever._embed_model.get_query_embedding).tolist()
+        return bundle
+
+    def own_filters(self) -> list[Restriction]:
+        listed = [OpaqueFilter(f"a list of {name}") for name in _listed_ids(self.retriever)]
+        return super().own_filters() + listed
+
+
+class _Source:
+    """The retriever, as a `VectorLeg` reads it."""
+
+    def __init__(self, retriever: Any) -> None:
+        self._retriever, self.store = retriever, retriever._vector_store
+        self._general = StoreLeg(retriever)
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {**self._retriever._kwargs, **_listed_ids(self._retriever)}
+
+    def metadata_filters(self) -> Any:
+        return self._retriever._filters
+
+    def is_plain(self) -> bool:
+        retriever = self._retriever
+        # Beside a store that keeps text, the index holds only nodes that are more than text.
+        resolves = retriever.object_map or (
+            self.store.stores_text and retriever._index.index_struct.nodes_dict
+        )
+        stock = is_stock(retriever, "llama_index.core.", *_SEARCH)
+        return stock and not resolves and retriever._vector_store_query_mode == "default"
+
+    def embed(self, text: str) -> Any:
+        return self._retriever._embed_model.get_query_embedding(text)
+
+    def search_through(self, backend: Backend, request: Request) -> Ranking:
+        retriever, arguments = self._retriever, dict(backend.search_arguments(request.filter))
+        changes = {f"_{n}": arguments.pop(n) for n in ("node_ids", "doc_ids") if n in arguments}
+        if not any(isinstance(r, OpaqueFilter) for r in read_filter(retriever._filters)):
+            changes["_filters"] = None  # they are part of the request's filter
+        copy = altered(retriever, _kwargs=retriever._kwargs | arguments, **changes)
+        return self._general.search_with(copy, request)
+
+
+def adapt(retriever: Any) -> Leg | None:
+    """Vector index retrievers."""
+    if not isinstance(retriever, VectorIndexRetriever):
+        return None
+    backend = None if has_own_search(retriever._vector_store) else backend_for(retriever._index)
+    return VectorLeg(_Source(retriever), backend) if backend else StoreLeg(retriever)
+
+
+def _listed_ids(retriever: Any) -> dict[str, list[str]]:
+    """The lists of ids that restrict a retriever. `as_retriever` lists every node of the index."""
+    listed = {"doc_ids": retriever._doc_ids} if retriever._doc_ids else {}
+    node_ids, indexed = retriever._node_ids, retriever._index.index_struct.nodes_dict
+    if node_ids is None or (not node_ids and retriever._vector_store.stores_text):
+        return listed
+    known, state = memo(retriever._index), (id(node_ids), len(node_ids), len(indexed))
+    if (verdict := known.get("lists every node")) is None or verdict[0] != state:
+        complete = bool(indexed) and set(node_ids).issuperset(indexed.values())
+        verdict = known["lists every node"] = state, complete, node_ids
+    return listed if verdict[1] or not (node_ids or indexed) else listed | {"node_ids": node_ids}
+
+
+def _plain_filters(where: Filter | None) -> list[MetadataFilter]:
+    """The equalities on simple strings that every eligible chunk must pass."""
+    plain = []
+    for part in conjuncts(where):
+        if not (isinstance(part, Condition) and part.op == "$in") or part.instants:
+            continue
+        values = [v for _, v in part.operands if isinstance(v, str) and _PLAIN_TEXT.fullmatch(v)]
+        usable = _PLAIN_KEY.fullmatch(part.key) and part.key not in OVERWRITTEN_KEYS
+        if usable and len(values) == len(part.operand) <= _MOST_VALUES:
+            plain.append(
+                MetadataFilter(key=part.key, value=values[0])
+                if len(values) == 1
+                else MetadataFilter(key=part.key, value=sorted(values), operator=FilterOperator.IN)
+            )
+    return plain

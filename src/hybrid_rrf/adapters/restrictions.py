@@ -1,0 +1,103 @@
+"""Read what a user has restricted a leg to, so that it can bind the other legs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from hybrid_rrf.backends.protocol import Backend
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.errors import FilterError
+from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.core.filters import Filter, all_of
+from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
+from hybrid_rrf.core.legs import OpaqueFilter, Restriction, StoreFilter
+from hybrid_rrf.core.memo import recent
+from hybrid_rrf.core.pairing import agree
+from hybrid_rrf.core.scope import written_filter
+from hybrid_rrf.core.translation import Dialect
+
+_FILTER_ARGUMENTS = frozenset({"filter", "filters", "where", "pre_filter"})
+# These say how to search or what to return, in every store that has them.
+HARMLESS_ARGUMENTS = frozenset(
+    {"k", "top_k", "fetch_k", "lambda_mult", "score_threshold", "distance_threshold"}
+    | {"mmr_threshold", "mmr_prefetch_factor", "mmr_prefetch_k", "alpha", "rerank"}
+    | {"ef", "ef_search", "efs", "hnsw_ef", "nprobe", "nprobes", "refine_factor", "search_k"}
+    | {"num_candidates", "oversampling_factor", "search_params", "consistency", "timeout"}
+    | {"include_scores", "include_embeddings", "return_metadata", "verbose"}
+)
+_PROBED_IDS = 8
+
+
+def read_filter(source: Any, dialect: Dialect = Dialect()) -> list[Restriction]:  # noqa: B008
+    """A filter that a leg hands to its store."""
+    try:
+        where = parse_filter(source)
+    except FilterError as error:
+        return [OpaqueFilter(str(error).rstrip("."))]
+    if where is None:
+        return []
+    # Some stores get MetadataFilters wrong, so the leg's own hits are held to them as well.
+    for_owner = None if isinstance(source, Mapping) else where
+    return [StoreFilter(where, dialect.meaning(where), for_owner=for_owner)]
+
+
+def read_arguments(arguments: Mapping[str, Any]) -> list[Restriction]:
+    """The search arguments of a store that we do not know. Any strange one may restrict."""
+    found: list[Restriction] = []
+    for name, value in given(arguments).items():
+        if name in _FILTER_ARGUMENTS:
+            found += read_filter(value)
+        elif name not in HARMLESS_ARGUMENTS:
+            found.append(OpaqueFilter(f"the search argument {name!r}, which may restrict it"))
+    return found
+
+
+def given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that say something."""
+    return {
+        name: value
+        for name, value in arguments.items()
+        if value is not None and not (isinstance(value, dict) and not value)
+    }
+
+
+def unshareable(reason: str, restrictions: Iterable[Restriction]) -> list[Restriction]:
+    """Restrictions that may stand only if a filter on every leg already says as much."""
+
+    def is_implied(own: Filter | None, where: Filter) -> bool:
+        return own is not None and all_of(where, own) == where
+
+    return [
+        r
+        if isinstance(r, OpaqueFilter)
+        else OpaqueFilter(reason, partial(is_implied, written_filter([r])))
+        for r in restrictions
+    ]
+
+
+def admitted(store: Any, backend: Backend, chunks: Sequence[Chunk]) -> list[bool]:
+    """Which of another leg's hits a store holds and passes under the backend's `arguments`."""
+    passing = {chunk.id for chunk in backend.get([c.id for c in chunks if c.id])}
+    verdicts = [chunk.id in passing for chunk in chunks]
+    others = [(at, chunk) for at, chunk in enumerate(chunks) if not verdicts[at]]
+    whole, probed = backend.restricted({}), [chunk.id or "" for _, chunk in others[:_PROBED_IDS]]
+    if all(probed) and len(list(whole.get(probed))) == len(set(probed)):
+        return verdicts  # the store knows these hits, and turned them down
+
+    # The store has ids of its own for the chunks, so they are found by their text.
+    ids_by_text = recent(store, "ids by text", partial(_ids_by_text, whole))
+    twins = {at: ids_by_text.get(hash(chunk.text), []) for at, chunk in others}
+    stored = {c.id: c for c in backend.get([id_ for ids in twins.values() for id_ in ids])}
+    for at, chunk in others:
+        verdicts[at] = chunk.id not in twins[at] and any(
+            id_ in stored and agree(chunk, stored[id_], DEFAULT_PLACE_KEYS) for id_ in twins[at]
+        )
+    return verdicts
+
+
+def _ids_by_text(backend: Backend) -> Mapping[int, list[str]]:
+    ids = defaultdict(list)
+    for chunk in backend.scan():
+        ids[hash(chunk.text)].append(str(chunk.id))
+    return ids

@@ -1,0 +1,147 @@
+"""Each framework's in-memory store: `InMemoryVectorStore` and `SimpleVectorStore`."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hybrid_rrf.backends.protocol import COSINE, Backend, Metric
+from hybrid_rrf.core.arrays import Array, leaders
+from hybrid_rrf.core.chunks import Chunk, Metadata, to_chunk
+from hybrid_rrf.core.filters import Filter, keys_of, passes
+from hybrid_rrf.core.legs import Ranking, Remote
+from hybrid_rrf.core.stored_nodes import OVERWRITTEN_KEYS
+from hybrid_rrf.core.translation import Dialect
+
+
+class _InMemory(Backend):
+    """We run the filter and the search ourselves, on the store's own dictionaries."""
+
+    dialect = Dialect(negation_keeps_missing=True)
+
+    @abstractmethod
+    def _vectors(self) -> Mapping[str, Any]:
+        """The vector under each id."""
+
+    @abstractmethod
+    def _chunk(self, id_: str) -> Chunk | None:
+        """The chunk under an id, without its vector."""
+
+    @abstractmethod
+    def _eligible(self, ids: Iterable[str], where: Filter | None) -> list[str]:
+        """Those of the stored ids that pass the leg's own arguments and a filter."""
+
+    def nearest(self, vector: Array, count: int, where: Filter | None) -> Ranking:
+        vectors = self._vectors()
+        ids = self._eligible(list(vectors), where)
+        rows = np.array([vectors[id_] for id_ in ids]).reshape(len(ids), len(vector))
+        scores = self.metric.scores(rows, vector)
+        best = sorted((-float(scores[at]), ids[at]) for at in leaders(scores, count))[:count]
+        return Ranking.stored(
+            Remote(self.get),
+            [id_ for _, id_ in best],
+            [-score for score, _ in best],
+            score_kind=self.metric.name,
+            filtered=True,
+        )
+
+    def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
+        return self._chunks(ids, None, vectors)
+
+    def scan(self, where: Filter | None = None, vectors: bool = False) -> Iterator[Chunk]:
+        return self._chunks(None, where, vectors)
+
+    def _chunks(
+        self, ids: Sequence[str] | None, where: Filter | None, vectors: bool
+    ) -> Iterator[Chunk]:
+        stored = self._vectors()
+        present = list(stored) if ids is None else [i for i in dict.fromkeys(ids) if i in stored]
+        for id_ in self._eligible(present, where):
+            if chunk := self._chunk(id_):
+                yield replace(chunk, vector=np.array(stored[id_], "<f4") if vectors else None)
+
+
+class _Column(Mapping[str, Any]):
+    """One field of each row, without copying the rows."""
+
+    def __init__(self, rows: Mapping[str, Mapping[str, Any]], name: str) -> None:
+        self._rows, self._name = rows, name
+
+    def __getitem__(self, id_: str) -> Any:
+        return self._rows[id_][self._name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+
+class LangChainMemory(_InMemory):
+    """`InMemoryVectorStore`, whose own filter is a function of a document."""
+
+    restricting = frozenset({"filter"})
+
+    def __init__(self, store: Any) -> None:
+        self._store, self.embedding = store, store.embeddings
+
+    def rejects_filter(self) -> bool:
+        return not callable(self.arguments["filter"])
+
+    def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
+        return {"filter": lambda document: bool(self._eligible([document.id], where))}
+
+    def _vectors(self) -> Mapping[str, Any]:
+        return _Column(self._store.store, "vector")
+
+    def _chunk(self, id_: str) -> Chunk | None:
+        row = self._store.store.get(id_)
+        return row and Chunk(id_, row["text"], row["metadata"])
+
+    def _eligible(self, ids: Iterable[str], where: Filter | None) -> list[str]:
+        rows, own = self._store.store, self.arguments.get("filter")
+        kept = [id_ for id_ in ids if passes(where, rows[id_]["metadata"])]
+        return [d.id for d in self._store.get_by_ids(kept) if own(d)] if own else kept
+
+
+class LlamaIndexMemory(_InMemory):
+    """`SimpleVectorStore`, whose text is in the index's document store."""
+
+    metric = Metric("similarity", COSINE.scores)
+    restricting = frozenset({"node_ids"})
+
+    def __init__(self, store: Any, index: Any) -> None:
+        self._store, self._docstore = store, index.docstore
+
+    def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
+        return {"node_ids": self._eligible(list(self._vectors()), where)}
+
+    def _vectors(self) -> Mapping[str, Any]:
+        vectors: Mapping[str, Any] = self._store.data.embedding_dict
+        return vectors
+
+    def _chunk(self, id_: str) -> Chunk | None:
+        node = self._docstore.get_node(id_, raise_error=False)
+        return node and to_chunk(node)
+
+    def _eligible(self, ids: Iterable[str], where: Filter | None) -> list[str]:
+        if "node_ids" in self.arguments:
+            ids = filter(set(self.arguments["node_ids"]).__contains__, ids)
+        if where is None:
+            return list(ids)
+        # The store's flat copy of the metadata is far quicker to read than the nodes.
+        flat = self._store.data.metadata_dict if keys_of(where).isdisjoint(OVERWRITTEN_KEYS) else {}
+        return [i for i in ids if where.matches(flat[i] if i in flat else self._fields(i))]
+
+    def _fields(self, id_: str) -> Metadata:
+        chunk = self._chunk(id_)
+        return chunk.fields if chunk else {}
+
+
+def attach(store: Any, index: Any) -> Backend | None:
+    """The backend for either store. LlamaIndex's holds no text, so it needs its index."""
+    if not hasattr(store, "stores_text"):
+        return LangChainMemory(store)
+    return None if index is None else LlamaIndexMemory(store, index)

@@ -1,0 +1,50 @@
+"""What some legs can do besides searching. A leg needs none of these."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.legs import Leg
+
+
+class Refreshes(ABC):
+    """A leg that can be behind other programs' writes."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Take them in now."""
+
+
+class Scans(ABC):
+    """A leg that can list its chunks. Evaluation explains misses by it."""
+
+    @abstractmethod
+    def scan(self, names: Sequence[str] | None) -> Iterable[Chunk] | None:
+        """At least the chunks whose id or source is named, or all. None if it cannot tell."""
+
+
+class Local(ABC):
+    """A leg that may run wholly in this process."""
+
+    @abstractmethod
+    def only_computes(self) -> bool:
+        """Whether a search never waits, so that a thread would cost more than it gains."""
+
+    @abstractmethod
+    def for_batch(self, queries: Sequence[str]) -> Leg:
+        """The leg, with the work that these queries can share already done."""
+
+
+class Wraps(ABC):
+    """A leg that hands each search to another."""
+
+    @abstractmethod
+    def current(self) -> Leg:
+        """The leg that a search would reach now."""
+
+
+def offering(leg: Leg, capability: Any) -> Any:
+    """The leg, or the one that it wraps, if it has a capability. Otherwise None."""
+    inner = leg.current() if isinstance(leg, Wraps) else leg
+    return inner if isinstance(inner, capability) else None

@@ -1,0 +1,190 @@
+"""Decide which hits are one chunk: by id, and where ids cannot tell, by content."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+from typing import Any
+
+from hybrid_rrf.core.annotation import ANNOTATION_KEYS
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.identity import PlaceKeys, fingerprints, is_random
+from hybrid_rrf.core.legs import Ranking
+from hybrid_rrf.core.plan import IdKey
+from hybrid_rrf.core.stored_nodes import from_flat
+
+# Stores and rerankers add these, each with a meaning of its own.
+_ADDED_KEYS = frozenset(
+    {*ANNOTATION_KEYS, "_id", "_collection_name", "pk"}
+    | {"score", "_score", "relevance_score", "distance", "_distance", "retrieval_score"}
+)
+_CHOSEN, _DERIVED, _MADE_UP, _MISSING = range(4)  # a pair keeps the id that comes first here
+_HASH_LENGTHS = frozenset({24, 32, 36})  # of the ids that may be random or derived
+
+
+@dataclass(slots=True)
+class Identified:
+    """Each leg's hits under the ids by which they vote. A hit that may not vote has None."""
+
+    rankings: dict[str, Ranking]
+    paired: set[str] = field(default_factory=set)  # ids that were matched by content
+    unnamed: set[str] = field(default_factory=set)  # ids that are only fingerprints
+    ambiguous: set[str] = field(default_factory=set)  # ids that a dropped hit could have been
+
+
+@dataclass(eq=False)
+class _Candidate:
+    """The hits that share an id, or that have none and are alike in all else."""
+
+    id: str
+    origin: int
+    chunk: Chunk
+    positions: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+
+def identify(
+    rankings: Mapping[str, Ranking], id_key: IdKey, keys: PlaceKeys, thorough: bool
+) -> Identified:
+    """Give every hit its stable id. Unless `thorough`, legs that share an id are not compared."""
+    if id_key is not None:
+        return Identified({name: _keyed(r, id_key, name) for name, r in rankings.items()})
+    if not (thorough or _may_pair(rankings)):
+        return Identified(dict(rankings))
+
+    loaded = {name: ranking.loaded() for name, ranking in rankings.items()}
+    ids = {name: list(ranking.ids) for name, ranking in loaded.items()}
+    found = Identified({})
+    for candidates in _by_text(loaded, keys):
+        for members in _linked(candidates, keys):
+            for member, id_ in _settle(members, keys, found):
+                for name, positions in member.positions.items():
+                    for position in positions:
+                        ids[name][position] = id_
+    found.rankings = {name: replace(r, ids=ids[name], store=None) for name, r in loaded.items()}
+    return found
+
+
+def agree(first: Chunk, second: Chunk, keys: PlaceKeys) -> bool:
+    """Whether the texts are equal, and no place or metadata key that both have differs."""
+    if first.text != second.text:
+        return False
+    ours, theirs = _content(first, keys), _content(second, keys)
+    return all(_plain(ours[key]) == _plain(theirs[key]) for key in ours.keys() & theirs.keys())
+
+
+def keyed_id(chunk: Chunk, id_key: IdKey, leg: str) -> str:
+    """The id that `id_key` names."""
+    value = id_key(chunk) if callable(id_key) else chunk.fields.get(str(id_key))
+    if value is None or value == "":
+        raise ValueError(
+            f"id_key {id_key!r} gives no id for a hit from the leg {leg!r}, whose metadata has "
+            f"the keys {list(chunk.metadata)}. Set it on every chunk, or leave id_key out."
+        )
+    return str(value)
+
+
+def _keyed(ranking: Ranking, id_key: IdKey, leg: str) -> Ranking:
+    loaded = ranking.loaded()
+    ids = [keyed_id(chunk, id_key, leg) if chunk else None for chunk in loaded.chunks()]
+    return replace(loaded, ids=ids, store=None)
+
+
+def _origin(id_: str | None, ranking: Ranking) -> int:
+    if id_ is None:
+        return _MISSING
+    return _MADE_UP if ranking.made_up_ids or is_random(id_) else _CHOSEN
+
+
+def _may_pair(rankings: Mapping[str, Ranking]) -> bool:
+    """Pairing reads every candidate's text, which legs that go by the same ids are spared."""
+    if not all(all(ranking.ids) for ranking in rankings.values()):
+        return True
+    return any(
+        ranking.made_up_ids or len(id_ or "") in _HASH_LENGTHS
+        for first, second in combinations(rankings.values(), 2)
+        if first.store is None or first.store is not second.store
+        if first.made_up_ids or second.made_up_ids or set(first.ids).isdisjoint(second.ids)
+        for ranking in (first, second)
+        for id_ in ranking.ids
+    )
+
+
+def _by_text(rankings: Mapping[str, Ranking], keys: PlaceKeys) -> Iterable[list[_Candidate]]:
+    """The candidates that share each text."""
+    texts: dict[str, dict[str, _Candidate]] = defaultdict(dict)
+    for name, ranking in rankings.items():
+        for position, (id_, chunk) in enumerate(zip(ranking.ids, ranking.chunks(), strict=True)):
+            if chunk is not None:
+                key = id_ or fingerprints([chunk], keys)[0]
+                new = _Candidate(key, _origin(id_, ranking), chunk)
+                texts[chunk.text].setdefault(key, new).positions[name].append(position)
+    return (list(candidates.values()) for candidates in texts.values())
+
+
+def _linked(candidates: list[_Candidate], keys: PlaceKeys) -> Iterable[list[_Candidate]]:
+    """Groups in which each candidate could be one of the others."""
+    while candidates:
+        members = [candidates.pop()]
+        for member in members:
+            partners = [other for other in candidates if _could_be(member, other, keys)]
+            members += partners
+            candidates = [other for other in candidates if other not in partners]
+        yield members
+
+
+def _could_be(first: _Candidate, second: _Candidate, keys: PlaceKeys) -> bool:
+    return (
+        ((first.origin, second.origin) != (_CHOSEN, _CHOSEN) or _same_uuid(first.id, second.id))
+        and first.positions.keys().isdisjoint(second.positions)  # one leg tells them apart
+        and agree(first.chunk, second.chunk, keys)
+    )
+
+
+def _same_uuid(first: str, second: str) -> bool:
+    """Stores that take only UUIDs add the hyphens, and return them in lower case."""
+    bare = {id_.replace("-", "").lower() for id_ in (first, second)}
+    return len(bare) == 1 and len(bare.pop()) == 32
+
+
+def _settle(
+    members: list[_Candidate], keys: PlaceKeys, found: Identified
+) -> list[tuple[_Candidate, str | None]]:
+    """The id under which each of a group's candidates votes."""
+    if all(_could_be(*pair, keys) for pair in combinations(members, 2)):
+        best = min(members, key=lambda member: (member.origin, member.id))
+        if len(members) > 1 or (best.origin == _MISSING and len(best.positions) > 1):
+            found.paired.add(best.id)
+        if best.origin == _MISSING:
+            found.unnamed.add(best.id)
+        return [(member, best.id) for member in members]
+    named = {member.id for member in members if member.origin != _MISSING}
+    if len(named) > 1 and len(named) < len(members):
+        # The hit is one of the named ones, so as a result of its own it would be a duplicate.
+        found.ambiguous |= named
+        return [(member, member.id if member.id in named else None) for member in members]
+    found.unnamed |= {member.id for member in members} - named
+    return [(member, member.id) for member in members]
+
+
+def _content(chunk: Chunk, keys: PlaceKeys) -> dict[Any, Any]:
+    """A chunk's metadata and place, less what says nothing about which chunk it is."""
+    if "_node_content" in chunk.metadata:
+        chunk = from_flat("", chunk.text, chunk.metadata)
+    place = {("place", at): part for at, part in enumerate(keys.of(chunk.fields))}
+    return {
+        key: value
+        for key, value in (chunk.metadata | place).items()
+        if key not in _ADDED_KEYS and _plain(value) not in ("None", "nan", "")
+        if not (key in place and is_random(str(value)))  # LlamaIndex draws source ids at random
+    }
+
+
+def _plain(value: Any) -> Any:
+    """Stores hand back 1.0 or "1" for 1, lists for tuples, and strings for dates."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):  # some stores keep only seven digits
+        return str(int(value)) if value.is_integer() else f"{value:.6g}"
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
