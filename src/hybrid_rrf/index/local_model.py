@@ -1,11 +1,14 @@
 """Embedding models that run in this process, through fastembed."""
 
 import os
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import platformdirs
 
 from hybrid_rrf.core.threads import ForkSafeLock, Job
@@ -14,27 +17,74 @@ DEFAULT_MODEL = "all-MiniLM-L6-v2"
 DEFAULT_DIMENSION = 384
 _REGISTERED_NAME = "hybrid-rrf/all-MiniLM-L6-v2-int8"
 _TRAINED_LENGTH = 256
-_READ_CHARACTERS = 100_000  # beyond any model's window; spares tokenizing the rest
+MAX_CHARACTERS = 200_000
+_TOO_LONG = (
+    f"Only the first {MAX_CHARACTERS:,} characters of a text are embedded. Split it into chunks."
+)
+# Windows are made of pieces that end at a space, where the text has any.
+_PIECE = re.compile(r"(?s).{1,40}(?!\S)|.{1,40}")
 _loading = ForkSafeLock()
+
+# What goes before a query and before a passage, by part of a model's name. fastembed adds neither.
+_SEARCH = "Represent this sentence for searching relevant passages: "
+_INSTRUCT = "Instruct: Given a web search query, retrieve relevant passages that answer the query"
+_PREFIXES = {
+    r"\be5-": ("query: ", "passage: "),
+    r"nomic-embed-text": ("search_query: ", "search_document: "),
+    r"arctic-embed|mxbai-embed|bge-\w+-en$": (_SEARCH, ""),
+    r"embeddinggemma": ("task: search result | query: ", "title: none | text: "),
+    r"qwen3-embedding|papr-embed": (f"{_INSTRUCT}\nQuery:", ""),
+    r"stella-en": (f"{_INSTRUCT}.\nQuery: ", ""),
+}
 
 
 class LocalModel:
-    """A fastembed model by name. It is downloaded and loaded when it is first used."""
+    """A fastembed model by name. It is downloaded and loaded when it is first used.
 
-    def __init__(self, name: str = DEFAULT_MODEL) -> None:
-        self.name = name
+    `prefixes=False` leaves out what the model expects before a query or a passage, and
+    `whole_texts=False` reads only as much of a text as the model takes at once.
+    """
+
+    def __init__(
+        self, name: str = DEFAULT_MODEL, prefixes: bool = True, whole_texts: bool = True
+    ) -> None:
+        self.name, self.whole_texts = name, whole_texts
+        self.query_prefix, self.passage_prefix = prefixes_of(name) if prefixes else ("", "")
 
     def documents(self, texts: Sequence[str]) -> list[Any]:
         """A vector for each passage."""
-        return _on_every_core(self._model().passage_embed, texts)
+        embed = partial(self._vector, self._model().passage_embed, self.passage_prefix)
+        return _on_every_core(embed, texts)
 
     def queries(self, texts: Sequence[str]) -> list[Any]:
         """A vector for each query."""
-        return _on_every_core(self._model().query_embed, texts)
+        embed = partial(self._vector, self._model().query_embed, self.query_prefix)
+        return _on_every_core(embed, texts)
+
+    def _vector(self, embed: Callable[[list[str]], Any], prefix: str, text: str) -> Any:
+        """A text's vector. That of a long text is the mean of its windows', by their lengths."""
+        if len(text) > MAX_CHARACTERS:
+            warnings.warn(_TOO_LONG, stacklevel=1)
+        text = text[:MAX_CHARACTERS].encode(errors="replace").decode()  # PDFs leave lone surrogates
+        tokenizer = self._model().model.tokenizer
+        windows = _windows(text, prefix, tokenizer) if self.whole_texts else [text]
+        vectors = [vector for window in windows for vector in embed([prefix + window])]
+        if len(vectors) == 1:
+            return vectors[0]
+        mean = np.average(vectors, axis=0, weights=[len(window) for window in windows])
+        # Averaging shortens a vector, and that would distort a search by distance.
+        stretch = np.linalg.norm(vectors, axis=1).mean() / (np.linalg.norm(mean) or 1)
+        return (mean * stretch).astype(vectors[0].dtype)
 
     def _model(self) -> Any:
         with _loading:
             return _load(self.name)
+
+
+def prefixes_of(name: str) -> tuple[str, str]:
+    """What a model was trained to find before a query, and before a passage."""
+    found = (pair for part, pair in _PREFIXES.items() if re.search(part, name, re.IGNORECASE))
+    return next(found, ("", ""))
 
 
 def check_name(name: str) -> None:
@@ -50,7 +100,28 @@ def _known_models() -> list[str]:
     return [model["model"] for model in TextEmbedding.list_supported_models()]
 
 
-def _on_every_core(embed: Callable[[list[str]], Any], texts: Sequence[str]) -> list[Any]:
+def _windows(text: str, prefix: str, tokenizer: Any) -> list[str]:
+    """The text, cut into as few parts as the model can read whole."""
+
+    def tokens(part: str) -> int:
+        return int(sum(tokenizer.encode(part).attention_mask))
+
+    limit = tokenizer.truncation["max_length"]
+    if tokens(prefix + text) < limit:
+        return [text]
+    special, room = tokens(""), limit - tokens(prefix)
+    windows, used = [""], 0
+    for piece in _PIECE.findall(text):
+        size = tokens(piece) - special
+        if used and used + size > room:
+            windows.append("")
+            used = 0
+        windows[-1] += piece
+        used += size
+    return windows
+
+
+def _on_every_core(embed: Callable[[str], Any], texts: Sequence[str]) -> list[Any]:
     """One text a call, and a thread a core.
 
     That wastes nothing on padding, and keeps a vector from depending on its batch, which it
@@ -62,7 +133,7 @@ def _on_every_core(embed: Callable[[list[str]], Any], texts: Sequence[str]) -> l
     def work() -> None:
         try:
             for at in waiting:
-                [vectors[at]] = embed([texts[at][:_READ_CHARACTERS]])
+                vectors[at] = embed(texts[at])
         finally:
             list(waiting)  # on an error or Ctrl-C, the other threads stop too
 
@@ -86,9 +157,9 @@ def _load(name: str) -> Any:
     folder = os.environ.get("FASTEMBED_CACHE_PATH") or str(
         platformdirs.user_cache_path("hybrid-rrf") / "models"
     )
-    if name != DEFAULT_MODEL:
-        return TextEmbedding(name, cache_dir=folder, threads=1)
-    if _REGISTERED_NAME not in _known_models():
+    check_name(name)
+    is_default = name == DEFAULT_MODEL
+    if is_default and _REGISTERED_NAME not in _known_models():
         TextEmbedding.add_custom_model(
             _REGISTERED_NAME,
             pooling=PoolingType.MEAN,
@@ -97,6 +168,15 @@ def _load(name: str) -> Any:
             dim=DEFAULT_DIMENSION,
             model_file="onnx/model_quantized.onnx",
         )
-    model: Any = TextEmbedding(_REGISTERED_NAME, cache_dir=folder, threads=1)
-    model.model.tokenizer.enable_truncation(max_length=_TRAINED_LENGTH)
+    try:
+        model: Any = TextEmbedding(_REGISTERED_NAME if is_default else name, folder, threads=1)
+    except (OSError, ValueError) as error:
+        raise OSError(
+            f"The model {name!r} could not be downloaded, or loaded from {folder}. Without a "
+            "network, use it once on a machine that has one, copy that machine's model folder "
+            "here, and name the copy in FASTEMBED_CACHE_PATH. Or give another `embedding`, or "
+            f"None for lexical search alone. The cause: {error}"
+        ) from error
+    if is_default:
+        model.model.tokenizer.enable_truncation(max_length=_TRAINED_LENGTH)
     return model
