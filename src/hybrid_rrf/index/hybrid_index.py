@@ -91,13 +91,17 @@ class HybridIndex:
         *,
         shards: int = 1,
         replicas: int = 1,
+        reanalyze: bool = False,
         **analysis: Any,
     ) -> Self:
-        """Keep the index on a cluster, through an `opensearchpy.OpenSearch` client."""
+        """Keep the index on a cluster, through an `opensearchpy.OpenSearch` client.
+
+        `reanalyze` rewrites the terms of an index that was written with another stemmer version.
+        """
         require("opensearchpy", "opensearch")
         from hybrid_rrf.index.opensearch.store import OpenSearchStore
 
-        store = OpenSearchStore(client, name, shards, replicas)
+        store = OpenSearchStore(client, name, shards, replicas, reanalyze)
         return cls.__new__(cls)._open(store, embedding, **analysis)
 
     def upsert(

@@ -1,6 +1,6 @@
 """Requests to one cluster index, none of which can give a partial answer in silence."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,10 +9,11 @@ from opensearchpy import TransportError, helpers
 
 from hybrid_rrf.core.arrays import pages
 from hybrid_rrf.core.errors import BulkError, StoreError
-from hybrid_rrf.index.opensearch.schema import Json, document_id
+from hybrid_rrf.index.opensearch.filter_terms import Json
 
-_PAGE = 1000
+_PAGE, _BULK_ITEMS, _BULK_BYTES = 1000, 5000, 10_000_000
 _BULK_RETRIES, _FIRST_BACKOFF_SECONDS, _WRITE_SECONDS = 6, 0.25, 120
+_CONFLICT, _CONFLICT_RETRIES = 409, 10
 
 
 class ClusterError(StoreError):
@@ -41,7 +42,7 @@ class Cluster:
             ) from None
         except TransportError as error:
             status = error.status_code if isinstance(error.status_code, int) else None
-            reason = "access denied" if status in (401, 403) else _reason(error.info, error.error)
+            reason = _reason(error.info, error.error)
             message = f"OpenSearch refused a request on {self.name!r} ({status}): {reason}."
             raise ClusterError(message, status) from None
 
@@ -60,16 +61,16 @@ class Cluster:
         hits: Json = answer["hits"]
         return hits
 
-    def sources(self, query: Json, fields: list[str]) -> Iterator[Json]:
+    def scan(self, query: Json, fields: list[str]) -> Iterator[Json]:
         """Every document that matches, in pages."""
         body = {"query": query, "size": _PAGE, "sort": ["id"], "_source": fields}
-        while hits := self.search(body)["hits"]:
-            yield from (hit["_source"] for hit in hits)
+        while hits := self.search(body | {"seq_no_primary_term": True})["hits"]:
+            yield from hits
             body["search_after"] = hits[-1]["sort"]
 
-    def get(self, ids: Sequence[str], fields: list[str]) -> Iterator[Json | None]:
-        """The document under each id, or None."""
-        for page in pages(map(document_id, ids), _PAGE):
+    def get(self, document_ids: Iterable[str], fields: list[str]) -> Iterator[Json]:
+        """The documents that exist under these ids, as they are now."""
+        for page in pages(document_ids, _PAGE):
             with self.reported():
                 answer = self.client.mget(
                     index=self.name, body={"ids": page}, _source_includes=fields
@@ -79,36 +80,70 @@ class Cluster:
                     raise ClusterError(
                         f"A shard of {self.name!r} did not answer: {_reason(document, '')}.", 503
                     )
-                yield document.get("_source")
+                if "_source" in document:
+                    yield document
 
-    def bulk(self, actions: Iterable[Json]) -> None:
-        """Write, backing off while the cluster rejects work, and make the result searchable."""
-        failures = {}
+    def bulk(self, actions: Iterable[Json]) -> list[str]:
+        """Write, backing off while the cluster rejects work, and make the result searchable.
+
+        Returns the ids of the conditional actions that lost to another write.
+        """
+        failures, conflicts = {}, []
         with self.reported():
             for _, item in helpers.streaming_bulk(
                 self.client,
                 actions,
                 index=self.name,
-                max_chunk_bytes=10_000_000,
+                chunk_size=_BULK_ITEMS,
+                max_chunk_bytes=_BULK_BYTES,
                 max_retries=_BULK_RETRIES,
                 initial_backoff=_FIRST_BACKOFF_SECONDS,  # type: ignore[arg-type]
                 raise_on_error=False,
                 yield_ok=False,
+                refresh=True,  # a `_refresh` request would need a permission of its own
                 request_timeout=_WRITE_SECONDS,
             ):
                 [result] = item.values()
-                if result.get("result") != "not_found":
+                if result["status"] == _CONFLICT:
+                    conflicts.append(result["_id"])
+                else:
                     failures[result["_id"]] = _reason(result, "failed")
-            refreshed = self.client.indices.refresh(index=self.name, request_timeout=_WRITE_SECONDS)
         if failures:
             raise BulkError(failures)
-        if refreshed["_shards"]["failed"]:
-            raise ClusterError(f"The write to {self.name!r} is stored, but not yet searchable.")
+        return conflicts
+
+    def change(
+        self, documents: Iterable[Json], fields: list[str], action: Callable[[Json], Json | None]
+    ) -> int:
+        """Apply `action(source)` to each document for which it gives one, and count them.
+
+        If another program has written a document since it was read, it is read and judged again.
+        """
+        changed = 0
+        for page in pages(documents, _PAGE):
+            for _ in range(_CONFLICT_RETRIES):
+                actions = [a | _as_read(d) for d in page if (a := action(d["_source"]))]
+                conflicts = self.bulk(actions)
+                changed += len(actions) - len(conflicts)
+                if not (page := list(self.get(conflicts, fields))):
+                    break
+            else:
+                raise BulkError({d["_id"]: "another program keeps writing it" for d in page})
+        return changed
+
+
+def _as_read(document: Json) -> Json:
+    """Makes an action fail if the document has changed."""
+    version = {"if_seq_no": document["_seq_no"], "if_primary_term": document["_primary_term"]}
+    return {"_id": document["_id"], **version}
 
 
 def _reason(answer: Any, otherwise: str) -> str:
-    error = answer.get("error") if isinstance(answer, dict) else None
-    if not isinstance(error, dict):
-        return str(otherwise)[:200]
-    cause = (error.get("root_cause") or [error.get("caused_by", error)])[0]
-    return f"{cause.get('type')}: {cause.get('reason')}"
+    """The server's own words. Amazon's gateway puts them in a `message`."""
+    fields = answer if isinstance(answer, dict) else {}
+    error = fields.get("error") or fields.get("message") or fields.get("Message") or otherwise
+    if isinstance(error, dict):
+        cause = (error.get("root_cause") or [error.get("caused_by", error)])[0]
+        return f"{cause.get('type')}: {cause.get('reason')}"
+    # Only the first line: a refused signature goes on to quote the request's headers.
+    return str(error).strip().partition("\n")[0][:500]

@@ -1,32 +1,34 @@
-"""An OpenSearch index as a store."""
+"""An OpenSearch index as a store.
+
+Each document records how its terms were made. A document with another signature is stale: it is
+rewritten from its text and metadata before any search is answered.
+"""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.errors import StoreError
-from hybrid_rrf.core.filters import Filter
-from hybrid_rrf.core.legs import Ranking, Remote, Request
-from hybrid_rrf.index.opensearch import schema
+from hybrid_rrf.core.errors import BulkError, StoreError
+from hybrid_rrf.core.filters import EVERYTHING, Filter, passes
+from hybrid_rrf.core.threads import ForkSafeLock
+from hybrid_rrf.index.opensearch import filter_terms, schema
 from hybrid_rrf.index.opensearch.cluster import Cluster, ClusterError
-from hybrid_rrf.index.opensearch.facts import to_query
-from hybrid_rrf.index.opensearch.schema import Json
+from hybrid_rrf.index.opensearch.filter_terms import Json
+from hybrid_rrf.index.opensearch.view import OpenSearchView
 from hybrid_rrf.index.records import check_dimension
 from hybrid_rrf.index.store import IndexSettings
 from hybrid_rrf.lexical import analysis
 
-_PARTIAL = "degraded result: part of the cluster did not answer, so chunks may be missing."
-_SHORTENED = f"only {schema.MAX_QUERY_TERMS} of the query's terms were used."
 _RECHECK_SECONDS = 60  # how soon other programs' writes can change a verdict on the model
 
 
 class OpenSearchStore:
     """The cluster holds and searches everything; only the fusion happens here."""
 
-    def __init__(self, client: Any, name: str, shards: int, replicas: int) -> None:
+    def __init__(self, client: Any, name: str, shards: int, replicas: int, reanalyze: bool) -> None:
         if not hasattr(client, "indices") or type(client).__name__.startswith("Async"):
             raise TypeError(
                 f"Give an opensearchpy.OpenSearch client, not a {type(client).__name__}."
@@ -35,30 +37,25 @@ class OpenSearchStore:
             raise ValueError(f"{name!r} is not the name of one index.")
         self.cluster = Cluster(client, name)
         self.meta: Json = {}
-        self._shape = shards, replicas
+        self._shape, self._reanalyze = (shards, replicas), reanalyze
         self._writes = 0
+        self._rewriting = ForkSafeLock()
 
     def stored_settings(self) -> IndexSettings | None:
-        name = self.cluster.name
         try:
-            with self.cluster.reported():
-                mapping, *_ = self.cluster.client.indices.get_mapping(index=name).values()
+            return IndexSettings(**self._read_meta()["settings"])
         except ClusterError as error:
             if error.status == 404:
                 return None
             raise
-        meta = mapping["mappings"].get("_meta", {}).get("hybrid_rrf")
-        if meta is None:
-            raise StoreError(f"{name!r} exists, and is not a hybrid-rrf index. Choose a new name.")
-        if meta["format"] > schema.FORMAT_VERSION or meta["analysis"] > analysis.VERSION:
-            raise StoreError(
-                f"{name!r} has a newer format than this release reads. Upgrade hybrid-rrf."
-            )
-        self.meta = meta
-        return IndexSettings(**meta["settings"])
 
     def open(self, settings: IndexSettings) -> None:
         self.analyzer = analysis.Analyzer(settings.language)
+        self._analysis = {
+            "format": schema.FORMAT_VERSION,
+            "analysis": analysis.VERSION,
+            "signature": analysis.signature(),
+        }
         if not self.meta:
             self._create(settings, knn=settings.model is not None)
         if (stored := self.stored_settings()) != settings:
@@ -66,62 +63,144 @@ class OpenSearchStore:
                 f"{self.cluster.name!r} was made with {stored}, which cannot change in place. "
                 f"Open a new index with {settings}, and copy_to it."
             )
+        # It covers the settings, as `_reindex` may bring documents from an index with others.
+        self._signature = repr([*self._analysis.values(), settings.language, self.meta["knn"]])
+        if self._reanalyze:
+            self._write_meta(self._analysis)
+        with suppress(StoreError):  # `get` and `copy_to` need no terms, and a search tries again
+            self.rewrite_stale()
 
-    def view(self) -> "OpenSearchView":
+    def view(self) -> OpenSearchView:
         return OpenSearchView(self, (self._writes, time.monotonic() // _RECHECK_SECONDS))
 
     def find(
         self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
     ) -> Iterator[Chunk]:
-        fields = schema.source_fields(vectors)
-        if ids is None:
-            return map(schema.to_chunk, self.cluster.sources(to_query(where), fields))
-        sources = self.cluster.get(list(dict.fromkeys(ids)), fields)
-        chunks = (schema.to_chunk(source) for source in sources if source)
-        return (chunk for chunk in chunks if where is None or where.matches(chunk.fields))
+        documents = self._candidates(ids, where, schema.source_fields(vectors))
+        chunks = (schema.to_chunk(document["_source"]) for document in documents)
+        return (chunk for chunk in chunks if passes(where, chunk.fields))
 
     def write(self, chunks: list[Chunk], replacing: Filter | None) -> None:
+        self._require_analysis()
         if chunks and chunks[0].vector is not None:
             size = len(chunks[0].vector)
-            check_dimension(
-                size, self.dimension() or self._set_dimension(size), f"chunk {chunks[0].id!r}"
-            )
-        old = {chunk.id for chunk in self.find(None, replacing)} if replacing else set()
+            check_dimension(size, self.dimension(), f"chunk {chunks[0].id!r}")
+            self._write_meta({"dimension": size})
+        old = {str(chunk.id) for chunk in self.find(None, replacing)} if replacing else set()
         self._writes += 1
-        self.cluster.bulk(
-            {
-                "_id": schema.document_id(str(chunk.id)),
-                "_source": schema.to_document(chunk, self.analyzer, self.meta["knn"]),
-            }
-            for chunk in chunks
-        )
-        self._remove(old - {chunk.id for chunk in chunks})  # last, so a failure loses nothing
+        self.cluster.bulk(map(self._index_action, chunks))
+        # Last, so that a failure loses nothing.
+        self.delete(list(old - {chunk.id for chunk in chunks}), replacing)
 
     def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
-        found = {chunk.id for chunk in self.find(ids, where)}
-        self._remove(found)
-        return len(found)
+        def action(source: Json) -> Json | None:
+            return {"_op_type": "delete"} if passes(where, schema.to_chunk(source).fields) else None
+
+        self._writes += 1
+        fields = schema.source_fields(vectors=False)
+        return self.cluster.change(self._candidates(ids, where, fields), fields, action)
 
     def count(self) -> int:
         return int(self.cluster.search({"size": 0, "track_total_hits": True})["total"]["value"])
 
     def refresh(self) -> None:
-        self.cluster.bulk([])
+        with self.cluster.reported():
+            self.cluster.client.indices.refresh(index=self.cluster.name)
 
     def close(self) -> None:
         pass
 
     def dimension(self) -> int | None:
-        """The size of the vectors, which the first write by any program settles."""
-        if "dimension" not in self.meta:
-            self.stored_settings()
-        return self.meta.get("dimension")
+        """The size of the vectors, or None until some program has stored one."""
+        if size := self.meta.get("dimension") or self._read_meta().get("dimension"):
+            return int(size)
+        # `_reindex` copies the documents, but not what the mapping says about them.
+        hits = self.cluster.search({"size": 1, "_source": schema.source_fields(True)})["hits"]
+        vector = schema.to_chunk(hits[0]["_source"]).vector if hits else None
+        return None if vector is None else len(vector)
+
+    def rewrite_stale(self) -> None:
+        """Bring every document's terms up to date, or raise. It may stop and resume anywhere."""
+        stale = schema.stale_query(self._signature)
+        # The cluster caches this count until the next write. A lost shard gives no hits anyway.
+        count = {"query": stale, "size": 0, "track_total_hits": 1}
+        if not self.cluster.search(count, partial=True)["total"]["value"]:
+            return
+        fields = schema.source_fields(vectors=True)
+        try:
+            with self._rewriting:
+                self._require_analysis()
+                self._write_meta({"dimension": self.dimension()})
+                self.cluster.change(
+                    self.cluster.scan(stale, fields),
+                    fields,
+                    lambda source: self._index_action(schema.to_chunk(source)),
+                )
+        except (ClusterError, BulkError) as error:
+            raise StoreError(
+                f"The search terms in {self.cluster.name!r} are out of date, and could not be "
+                f"rewritten. Open it once with a client that may write. {error}"
+            ) from None
+
+    def _candidates(
+        self, ids: Sequence[str] | None, where: Filter | None, fields: list[str]
+    ) -> Iterator[Json]:
+        """The documents that may pass. Only their metadata can settle it."""
+        if ids is not None:
+            return self.cluster.get(map(schema.document_id, dict.fromkeys(ids)), fields)
+        query = filter_terms.wider(where or EVERYTHING).query
+        either = [query, schema.stale_query(self._signature)]
+        return self.cluster.scan({"bool": {"should": either}}, fields)
+
+    def _index_action(self, chunk: Chunk) -> Json:
+        terms = self.analyzer.document(chunk.text)
+        document = schema.to_document(chunk, terms, self._signature, self.meta["knn"])
+        return {"_id": schema.document_id(str(chunk.id)), "_source": document}
+
+    def _require_analysis(self) -> None:
+        """Upgrade the mapping of an older release, and refuse an index that another stemmer owns.
+
+        If each program rewrote the terms for its own stemmer, they would undo each other's work.
+        """
+        meta = self._read_meta()
+        if meta["format"] < schema.FORMAT_VERSION or meta["analysis"] < analysis.VERSION:
+            self._write_meta(self._analysis)
+        elif meta["signature"] != self._analysis["signature"]:
+            raise StoreError(
+                f"{self.cluster.name!r} was written with another stemmer version: its analysis is "
+                f"{meta['signature']}, and this program's is {self._analysis['signature']}. "
+                "Install the same PyStemmer everywhere, or open it once with reanalyze=True."
+            )
+
+    def _read_meta(self) -> Json:
+        name = self.cluster.name
+        with self.cluster.reported():
+            mapping, *_ = self.cluster.client.indices.get_mapping(index=name).values()
+        meta: Json | None = mapping["mappings"].get("_meta", {}).get("hybrid_rrf")
+        if meta is None:
+            raise StoreError(
+                f"{name!r} exists, and is not a hybrid-rrf index. Choose a new name. "
+                "To `_reindex`, first create the target with from_opensearch."
+            )
+        if meta["format"] > schema.FORMAT_VERSION or meta["analysis"] > analysis.VERSION:
+            raise StoreError(
+                f"{name!r} has a newer format than this release reads. Upgrade hybrid-rrf."
+            )
+        self.meta = meta
+        return meta
+
+    def _write_meta(self, changes: Json) -> None:
+        if any(self.meta.get(key) != value for key, value in changes.items()):
+            meta = self.meta | changes
+            with self.cluster.reported():
+                self.cluster.client.indices.put_mapping(
+                    index=self.cluster.name, body=schema.mappings(meta)
+                )
+            self.meta = meta
 
     def _create(self, settings: IndexSettings, knn: bool) -> None:
-        meta = {"format": schema.FORMAT_VERSION, "analysis": analysis.VERSION}
-        body = schema.index_body(
-            settings, *self._shape, meta | {"settings": asdict(settings), "knn": knn}
-        )
+        meta = self._analysis | {"settings": asdict(settings), "knn": knn}
+        body = schema.index_body(settings, *self._shape, meta)
         try:
             with self.cluster.reported():
                 self.cluster.client.indices.create(index=self.cluster.name, body=body)
@@ -131,78 +210,3 @@ class OpenSearchStore:
                 self._create(settings, knn=False)
             elif "resource_already_exists" not in str(error):
                 raise
-
-    def _set_dimension(self, size: int) -> int:
-        meta = self.meta | {"dimension": size}
-        body = {
-            "_meta": {"hybrid_rrf": meta},
-            "properties": schema.vector_field(size) if meta["knn"] else {},
-        }
-        with self.cluster.reported():
-            self.cluster.client.indices.put_mapping(index=self.cluster.name, body=body)
-        self.meta = meta
-        return size
-
-    def _remove(self, ids: set[str | None]) -> None:
-        if ids:
-            self._writes += 1
-            self.cluster.bulk(
-                {"_op_type": "delete", "_id": schema.document_id(str(i))} for i in ids
-            )
-
-
-class OpenSearchView(Remote):
-    """Searches give ids alone. The few chunks that are returned are fetched afterwards."""
-
-    def __init__(self, store: OpenSearchStore, version: object) -> None:
-        self._store, self._cluster = store, store.cluster
-        self.analyzer, self.version = store.analyzer, version
-        super().__init__(store.find)
-
-    def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
-        if not terms:
-            return Ranking.stored(self, [], []), set()
-        ranking = self._rank(
-            schema.lexical_query(terms, to_query(request.filter)), request, "bm25", float
-        )
-        if len(set(terms)) > schema.MAX_QUERY_TERMS:
-            ranking.notes = [*ranking.notes, _SHORTENED]
-        best = ranking.load(range(min(1, len(ranking.ids))))
-        return ranking, {
-            term for chunk in best if chunk for term in self.analyzer.document(chunk.text)
-        }
-
-    def semantic(self, vector: Array, request: Request) -> Ranking:
-        dimension, knn = self._store.dimension(), self._store.meta["knn"]
-        if dimension is None:
-            return Ranking.stored(self, [], [])
-        check_dimension(len(vector), dimension, "the query")
-        query = schema.semantic_query(vector, request.depth, to_query(request.filter), knn)
-        return self._rank(query, request, "cosine", lambda score: schema.cosine(score, knn))
-
-    def sample(self, term: str, count: int) -> tuple[list[str], int]:
-        body = {"query": schema.term_query(term), "size": count, "sort": ["shuffle", "id"]}
-        hits = self._cluster.search(body | {"stored_fields": "_none_", "track_total_hits": True})
-        return [hit["sort"][1] for hit in hits["hits"]], hits["total"]["value"]
-
-    def _rank(
-        self, query: Json, request: Request, kind: str, convert: Callable[[float], float]
-    ) -> Ranking:
-        body = {
-            "query": query,
-            "size": request.depth,
-            "sort": ["_score", "id"],
-            "stored_fields": "_none_",
-            "track_total_hits": False,
-        }
-        notes = []
-        try:
-            hits = self._cluster.search(body, global_idf=kind == "bm25")["hits"]
-        except ClusterError as error:
-            # The strict search comes first, because a partial one does not always admit to it.
-            if not request.allow_partial or (error.status or 0) < 500:
-                raise
-            hits = self._cluster.search(body, global_idf=kind == "bm25", partial=True)["hits"]
-            notes = [_PARTIAL]
-        ids, scores = [hit["sort"][1] for hit in hits], [convert(hit["sort"][0]) for hit in hits]
-        return Ranking.stored(self, ids, scores, score_kind=kind, notes=notes, filtered=True)
