@@ -34,11 +34,11 @@ def merge_adjacent(results: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -
 
     merged = {position: revised(item, chunks[position]) for position, item in enumerate(items)}
     for members in pages.values():
-        for start, text, positions in _runs(sorted(members), chunks):
-            best, *others = sorted(positions)
+        for run in _runs(sorted(members), chunks):
+            best, *others = sorted(run.positions)
             if others:
-                ids = [chunks[position].id for position in positions]
-                merged[best] = _passage(items[best], start, text, ids, keys)
+                ids = [chunks[position].id for position in run.positions]
+                merged[best] = _passage(items[best], run.start, "".join(run.pieces), ids, keys)
                 for position in others:
                     del merged[position]
     return list(merged.values())
@@ -58,22 +58,35 @@ def _section(chunk: Chunk, keys: PlaceKeys) -> Any:
     return sorted(labels), chunk.linked(PARENT) or chunk.linked(SOURCE)
 
 
-def _runs(members: list[tuple[int, int]], chunks: list[Chunk]) -> list[tuple[int, str, list[int]]]:
-    runs: list[tuple[int, str, list[int]]] = []
+class _Run:
+    """Chunks that touch or overlap, added in the order of their starts."""
+
+    def __init__(self, start: int, text: str, position: int) -> None:
+        self.start, self.pieces, self.positions = start, [text], [position]
+        self._last = start, text  # the chunk that reaches furthest: later ones can only overlap it
+
+    def extend(self, start: int, text: str, position: int) -> bool:
+        """Add a chunk if it continues the run, and say whether it did."""
+        last_start, last_text = self._last
+        gap = start - last_start - len(last_text)
+        widest = _GAP_AFTER_SENTENCE if last_text.endswith(tuple(".!?。")) else _GAP
+        overlap = last_text[start - last_start : start - last_start + len(text)]
+        # An overlap that reads differently means that the offsets are not of one text.
+        if gap > widest or not text.startswith(overlap):
+            return False
+        self.positions.append(position)
+        if len(text) > len(overlap):
+            self.pieces += [" " if gap == 1 else "\n" * gap, text[len(overlap) :]]
+            self._last = start, text
+        return True
+
+
+def _runs(members: list[tuple[int, int]], chunks: list[Chunk]) -> list[_Run]:
+    runs: list[_Run] = []
     for start, position in members:
-        text = chunks[position].text
-        if runs:
-            run_start, run_text, positions = runs[-1]
-            overlap = run_text[start - run_start :]
-            gap = start - run_start - len(run_text)
-            widest = _GAP_AFTER_SENTENCE if run_text.endswith(tuple(".!?。")) else _GAP
-            # An overlap that reads differently means that the offsets are not of one text.
-            if gap <= widest and overlap[: len(text)] == text[: len(overlap)]:
-                space = " " if gap == 1 else "\n" * gap
-                joined = run_text + space + text[len(overlap) :]
-                runs[-1] = (run_start, joined, [*positions, position])
-                continue
-        runs.append((start, text, [position]))
+        member = start, chunks[position].text, position
+        if not (runs and runs[-1].extend(*member)):
+            runs.append(_Run(*member))
     return runs
 
 
