@@ -1,0 +1,80 @@
+"""Rewrite a filter into one that a database evaluates as we do."""
+
+import re
+from collections.abc import Callable, Iterable
+from datetime import date
+from typing import Any
+
+from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS
+from hybrid_rrf.core.filters import COMPARISONS, Condition, Filter, Not, conditions_of, group, typed
+from hybrid_rrf.core.stored_nodes import OVERWRITTEN_KEYS
+from hybrid_rrf.core.translation import Dialect, translate
+
+SIGNS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
+_INTEGER = re.compile("0|-?[1-9][0-9]{0,18}")
+_OUR_DIALECT = Dialect(matches_in_lists=True, negation_keeps_missing=True)
+_UNSENDABLE = re.compile("[\0\ud800-\udfff]")
+_MOST_CONDITIONS = 1000  # a database limits the size of a query
+_MICROSECONDS_A_DAY = 86_400_000_000
+
+
+def is_sendable(text: str) -> bool:
+    """Whether a database takes the text. Most refuse NUL and lone surrogates."""
+    return not _UNSENDABLE.search(text)
+
+
+def integers(ids: Iterable[str]) -> list[int]:
+    """Those of the ids that a column of 64-bit integers could hold."""
+    return [int(id_) for id_ in ids if _INTEGER.fullmatch(id_) and abs(int(id_)) < 2**63]
+
+
+def pushable(
+    where: Filter | None, can_test: Callable[[Condition], bool], holds_nodes: bool
+) -> tuple[Filter | None, bool]:
+    """A filter that passes all that `where` does, and whether it passes no more.
+
+    It has only conditions that the store `can_test`, with plain operands and no timestamps.
+    """
+
+    def leaf(condition: Condition, negated: bool) -> Filter | None:
+        key = condition.key
+        if condition.instants and condition.op in COMPARISONS:
+            condition = _by_day(condition, negated)
+        if condition.instants or not (_is_plain(condition) and can_test(condition)):
+            return None
+        if holds_nodes and key in SOURCE_DOCUMENT_KEYS and not negated:
+            # The store holds the source document's id here, but a node's own value would win.
+            return group(False, [condition, _mentioned_in_node(key)])
+        if holds_nodes and key.split(".")[0] in {*OVERWRITTEN_KEYS, "_node_content", "_node_type"}:
+            return None
+        return Not(condition) if negated else condition
+
+    if where is not None and len(conditions_of(where)) > _MOST_CONDITIONS:
+        return None, False
+    pushed = translate(where, leaf, group)
+    return pushed, where is None or pushed == _OUR_DIALECT.meaning(where)
+
+
+def _mentioned_in_node(key: str) -> Condition:
+    return Condition("_node_content", "$substring", typed(f'"{key}":'))
+
+
+def _by_day(condition: Condition, negated: bool) -> Condition:
+    """A comparison of text in place of one of instants, with room for any offset from UTC."""
+    day = date(1970, 1, 1).toordinal() + min(condition.instants) // _MICROSECONDS_A_DAY
+    day += -1 if (condition.op in ("$gt", "$gte")) != negated else 2
+    if not date.min.toordinal() <= day <= date.max.toordinal():
+        return condition
+    return Condition(condition.key, condition.op, typed(date.fromordinal(day)))
+
+
+def _is_plain(condition: Condition) -> bool:
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, str):
+            return is_sendable(value)
+        # Past 2**53 a float's digits are not its value, so a database may compare it otherwise.
+        if type(value) is int and condition.op == "$in" and 2**53 < abs(value) < 2**63:
+            return float(value) != value
+        return isinstance(value, int | float) and abs(value) < 2**53
+
+    return is_sendable(condition.key) and all(is_plain(value) for _, value in condition.operands)
