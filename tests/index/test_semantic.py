@@ -5,7 +5,6 @@ import pytest
 from support import P, ids
 
 from hybrid_rrf import HybridIndex, HybridRRFRetriever
-from hybrid_rrf.index.vectors import EXACT_UP_TO
 from hybrid_rrf.langchain import LocalEmbeddings
 
 PAGES = sorted((Path(__file__).parents[2] / "examples" / "knowledge_base").glob("*.md"))
@@ -50,13 +49,13 @@ SHAPES = {
     "clustered": lambda random, count: clustered(random, count, 96),
     "noise": lambda random, count: random.normal(size=(count, 33)),
     "narrow cone": lambda random, count: random.normal(size=(count, 64)) + 6,
-    "wide": lambda random, count: clustered(random, count, 1030),
+    "wide": lambda random, count: np.sign(clustered(random, count, 1030)),
 }
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_recall_on_a_large_corpus(shape, tmp_path):
-    count = EXACT_UP_TO + 4000
+    count = 14_000
     vectors = SHAPES[shape](np.random.default_rng(0), count + 20).astype("f4")
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
 

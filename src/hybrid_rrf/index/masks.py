@@ -1,29 +1,22 @@
-"""A filter as a mask over rows. Each distinct value of a key is judged once, not each row."""
+"""A filter as a mask over rows. It is answered from an inverted index of each key that it reads."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
-from hybrid_rrf.core.arrays import Array
+from hybrid_rrf.core.arrays import Array, pages
 from hybrid_rrf.core.chunks import Metadata
-from hybrid_rrf.core.filters import (
-    COMPARISONS,
-    Condition,
-    Filter,
-    Not,
-    Typed,
-    keys_of,
-    look_up,
-    typed,
-)
+from hybrid_rrf.core.filters import COMPARISONS, Condition, Filter, Not, instant, look_up, typed
 from hybrid_rrf.core.threads import ForkSafeLock
-from hybrid_rrf.lexical.postings import Vocabulary
+from hybrid_rrf.lexical.postings import Postings, Segment, Vocabulary
 
-_UNSORTED_VALUES = 1000
 _PAGE = 10_000
+# One example of each shape of value that $exists, $is_list and $is_empty tell apart.
+_SHAPES = [typed(example) for example in (None, "", 1, [], [1])]
+_MISSING, _EMPTY_STRING, _SINGLE, _EMPTY_LIST, _LIST = range(len(_SHAPES))
 
 
 class Mask:
@@ -38,80 +31,116 @@ class Mask:
         """The eligible rows, rising."""
         return np.flatnonzero(self.flags)
 
-    @cached_property
-    def bits(self) -> Array:
-        """One bit a row, as faiss reads it."""
-        return np.packbits(self.flags, bitorder="little")
+
+def flags_of(where: Filter, column: Callable[[str], "Column"], size: int) -> Array:
+    """Whether each of the first `size` rows passes a filter."""
+    if isinstance(where, Condition):
+        return column(where.key).flags(where, size)
+    if isinstance(where, Not):
+        return ~flags_of(where.part, column, size)
+    flags = np.full(size, where.needs_all)
+    combine = np.logical_and if where.needs_all else np.logical_or
+    for part in where.parts:
+        combine(flags, flags_of(part, column, size), out=flags)
+    return flags
 
 
-class Columns:
-    """The values of the keys that filters have used so far. Rows are only ever appended."""
+class Column:
+    """One key: the shape of each row's value, and the rows of each value or member of a list.
 
-    def __init__(self, read: Callable[[int, int], Iterable[Metadata]]) -> None:
-        self._read = read
-        self._lock = ForkSafeLock()
-        self._columns: dict[str, _Column] = {}
+    `read(start, end)` gives the fields of some rows. A timestamp is filed twice: as
+    ("timestamp", its text) and as ("instant", its moment).
+    """
 
-    def flags(self, where: Filter, size: int) -> Array:
-        """Whether each of the first `size` rows passes."""
-        with self._lock:
-            columns = {key: self._columns.setdefault(key, _Column()) for key in keys_of(where)}
-            behind = {key: column for key, column in columns.items() if len(column.codes) < size}
-            for start in range(
-                min((len(c.codes) for c in behind.values()), default=size), size, _PAGE
-            ):
-                rows = list(self._read(start, min(start + _PAGE, size)))
-                for key, column in behind.items():
-                    column.extend(look_up(row, key) for row in rows[len(column.codes) - start :])
-            return self._evaluate(where, size)
+    def __init__(self, key: str, read: Callable[[int, int], Iterable[Metadata]]) -> None:
+        self._key, self._read, self._lock = key, read, ForkSafeLock()
+        self.shapes = np.zeros(0, np.uint8)
+        self._postings = Postings(Vocabulary())
+        # For each kind: how many terms were known, its values in order, and their term numbers.
+        self._sorted: dict[str, tuple[int, Array, Array]] = {}
 
-    def _evaluate(self, where: Filter, size: int) -> Array:
-        if isinstance(where, Condition):
-            column = self._columns[where.key]
-            return column.accepted(where).take(column.codes[:size])
-        if isinstance(where, Not):
-            return ~self._evaluate(where.part, size)
-        flags = np.full(size, where.needs_all)
-        for part in where.parts:
-            (np.logical_and if where.needs_all else np.logical_or)(
-                flags, self._evaluate(part, size), out=flags
-            )
+    def cover(self, size: int) -> None:
+        """Index the first `size` rows. Only those who need rows that are missing wait."""
+        if len(self.shapes) < size:
+            with self._lock:
+                shapes, postings = [self.shapes], self._postings
+                rows = enumerate(self._read(len(self.shapes), size), len(self.shapes))
+                for page in pages(((row, look_up(f, self._key)) for row, f in rows), _PAGE):
+                    shapes.append(np.array([_shape_of(value) for _, value in page], np.uint8))
+                    postings = postings.plus([_segment(page, postings.vocabulary)])
+                self._postings, self.shapes = postings, np.concatenate(shapes)
+
+    def flags(self, condition: Condition, size: int) -> Array:
+        """Whether each of the first `size` rows passes a condition on this key."""
+        self.cover(size)
+        shapes, op = self.shapes[:size], condition.op
+        if op in ("$exists", "$is_list", "$is_empty"):
+            return np.array([condition.accepts(shape) for shape in _SHAPES]).take(shapes)
+        if op in COMPARISONS:
+            terms = self._in_range(condition)
+        elif op in ("$in", "$contains"):
+            named = [*condition.operands, *(("instant", at) for at in condition.instants)]
+            numbers = map(self._postings.vocabulary.get, named)
+            terms = np.array([number for number in numbers if number is not None], int)
+        elif not ((shapes == _SINGLE) | (shapes == _EMPTY_STRING)).any():
+            return np.zeros(size, bool)  # LlamaIndex's `any` asks each list for substrings too
+        else:
+            terms = self._accepted_strings(condition)
+        flags = np.zeros(size, bool)
+        for rows in self._postings.rows_with(terms):
+            flags[rows[rows < size]] = True
+        if op == "$contains" or op.startswith("$substring"):  # only in lists, or never in them
+            flags &= (shapes == _LIST) == (op == "$contains")
         return flags
 
+    def _in_range(self, condition: Condition) -> Array:
+        kind, bound = condition.operand
+        bounds = {kind: bound}
+        if kind == "string":
+            moment = instant(condition.operand)
+            bounds |= {"timestamp": bound} if moment is None else {"instant": moment}
+        found = []
+        for kind, bound in bounds.items():
+            values, terms = self._in_order(kind)
+            side: Any = "right" if condition.op in ("$gt", "$lte") else "left"
+            at = values.searchsorted(np.array(bound, object), side)
+            found.append(terms[at:] if condition.op in ("$gt", "$gte") else terms[:at])
+        return np.concatenate(found)
 
-class _Column:
-    def __init__(self) -> None:
-        self.codes = np.zeros(0, np.int32)
-        self._code_of = Vocabulary()
-        # For each kind: how many values were known when it was sorted, its values, their codes.
-        self._sorted: dict[str, tuple[int, list[Typed], Array]] = {}
+    def _accepted_strings(self, condition: Condition) -> Array:
+        found = [
+            terms[np.array([condition.accepts(("string", value)) for value in values], bool)]
+            for values, terms in map(self._in_order, ("string", "timestamp"))
+        ]
+        return np.concatenate(found)
 
-    def extend(self, values: Iterable[object]) -> None:
-        added = np.fromiter(map(self._code_of.__getitem__, map(typed, values)), np.int32)
-        self.codes = np.concatenate([self.codes, added])
+    def _in_order(self, kind: str) -> tuple[Array, Array]:
+        """Values stay Python's objects, so that large integers and floats compare exactly."""
+        known, values, terms = self._sorted.get(kind, (0, np.zeros(0, object), np.zeros(0, int)))
+        if known < len(self._postings.vocabulary):
+            new = list(islice(self._postings.vocabulary, known, None))
+            # NaN has no place in any order, and is the one value that differs from itself.
+            pairs = sorted((v, n) for n, (k, v) in enumerate(new, known) if k == kind and v == v)
+            added = np.array([value for value, _ in pairs], object)
+            places = values.searchsorted(added)
+            values = np.insert(values, places, added)
+            terms = np.insert(terms, places, [number for _, number in pairs])
+            self._sorted[kind] = known + len(new), values, terms
+        return values, terms
 
-    def accepted(self, condition: Condition) -> Array:
-        """Whether the condition accepts each distinct value."""
-        if condition.instants or any(kind == "list" for kind, _ in self._code_of):
-            return np.array([condition.accepts(value) for value in self._code_of], bool)
-        table = np.zeros(len(self._code_of), bool)
-        if condition.op == "$in":
-            table[[self._code_of[v] for v in condition.operand if v in self._code_of]] = True
-            return table
-        judged = 0
-        if condition.op in COMPARISONS:
-            judged, values, codes = self._in_order(condition.operand[0])
-            upwards = condition.op in ("$gt", "$gte")
-            turn = bisect_left(values, True, key=lambda value: condition.accepts(value) == upwards)
-            table[codes[turn:] if upwards else codes[:turn]] = True
-        table[judged:] = [condition.accepts(v) for v in islice(self._code_of, judged, None)]
-        return table
 
-    def _in_order(self, kind: str) -> tuple[int, list[Typed], Array]:
-        known = self._sorted.get(kind)
-        if known is None or len(self._code_of) - known[0] > _UNSORTED_VALUES:
-            values = [v for v in self._code_of if v[0] == kind and v[1] == v[1]]  # NaN has no order
-            values.sort(key=lambda value: value[1])
-            codes = np.array([self._code_of[value] for value in values], np.intp)
-            known = self._sorted[kind] = len(self._code_of), values, codes
-        return known
+def _segment(values: list[tuple[int, Any]], vocabulary: Vocabulary) -> Segment:
+    terms, rows = [], []
+    for row, value in values:
+        for member in map(typed, value if isinstance(value, list) else [value]):
+            at = instant(member)
+            for term in [member] if at is None else [("timestamp", member[1]), ("instant", at)]:
+                terms.append(vocabulary[term])
+                rows.append(row)
+    return Segment.counted(np.array(terms, int), np.array(rows, int))
+
+
+def _shape_of(value: Any) -> int:
+    if isinstance(value, list):
+        return _LIST if value else _EMPTY_LIST
+    return _MISSING if value is None else _EMPTY_STRING if value == "" else _SINGLE

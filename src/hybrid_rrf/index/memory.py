@@ -39,7 +39,6 @@ class MemoryStore:
 
     def write(self, chunks: list[Chunk], replacing: Filter | None) -> None:
         rows = [Row.of(chunk) for chunk in chunks]
-        chunks.clear()  # a large batch is never held twice
         with self._transaction() as before:
             if rows and rows[0].vector is not None:
                 check_dimension(len(rows[0].vector), before.dimension, f"chunk {rows[0].id!r}")
@@ -72,9 +71,7 @@ class MemoryStore:
             yield self._snapshot
 
     def _apply(self, rows: list[Row], removed: list[str]) -> None:
-        rows.reverse()
-        draining = (rows.pop() for _ in range(len(rows)))  # frees each vector once it is copied
-        self._snapshot = self._snapshot.changed(draining, len(rows), removed)
+        self._snapshot = self._snapshot.changed(rows, len(rows), removed)
 
     def _pause(self) -> None:
         self._write_lock.acquire()

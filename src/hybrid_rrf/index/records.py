@@ -23,10 +23,10 @@ _decode = json.JSONDecoder().raw_decode  # `loads` takes twice as long, to look 
 
 
 class Row(NamedTuple):
-    """A chunk as stored. `number` is the store's own, and a row without an id is a gap."""
+    """A chunk as stored. `number` is the store's own."""
 
     number: int
-    id: str | None
+    id: str
     text: str
     metadata: str
     node: str | None
@@ -36,7 +36,7 @@ class Row(NamedTuple):
     def of(cls, chunk: Chunk) -> "Row":
         """The row for a checked chunk."""
         node = chunk.node and _encode(chunk.node)
-        return cls(0, chunk.id, chunk.text, _encode(chunk.metadata), node, chunk.vector)
+        return cls(0, chunk.id or "", chunk.text, _encode(chunk.metadata), node, chunk.vector)
 
 
 class Staging:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain
 
 import numpy as np
 
@@ -11,18 +10,20 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.core.fusion import best_first
 from hybrid_rrf.core.legs import Ranking, Request
-from hybrid_rrf.core.threads import Job
-from hybrid_rrf.index.masks import Mask
+from hybrid_rrf.index.masks import Mask, flags_of
 from hybrid_rrf.index.records import VECTOR_TYPE, Row, check_dimension
 from hybrid_rrf.index.store import IndexSettings
 from hybrid_rrf.index.table import Table
-from hybrid_rrf.index.vectors import Codes, Vectors
+from hybrid_rrf.index.vectors import Vectors
 from hybrid_rrf.lexical.analysis import Analyzer
 from hybrid_rrf.lexical.bm25 import BM25, Lexicon
 
 _PAGE = 2048
 _CACHED_MASKS = 64
-_TOLERATED_GAPS = 1000
+_TOLERATED_DEAD_BYTES = 2_000_000
+
+# Spares analysing rows again: a lexicon, and which of its rows are the first of those to be added.
+Analysed = tuple[Lexicon, Array]
 
 
 class Snapshot:
@@ -48,40 +49,33 @@ class Snapshot:
         """The size of the vectors, once there are any."""
         return self.vectors.matrix.shape[1] or None
 
+    @property
+    def numbers(self) -> Array:
+        """The store's number for each row."""
+        return np.frombuffer(self.table.numbers[: len(self.alive)], np.int64)
+
     def changed(
         self,
         rows: Iterable[Row],
         count: int,
         removed: Iterable[str] = (),
-        cached: tuple[Lexicon, Codes | None] | None = None,
+        analysed: Analysed | None = None,
     ) -> "Snapshot":
-        """Remove ids, then add `count` rows. `cached` has the structures for the first of them."""
-        table, size = self.table, len(self.alive)
-        new = Snapshot(self.settings)
-        lexicon, vectors = self.lexicon, self.vectors
-        if cached:
-            lexicon, vectors = cached[0], vectors._replace(codes=cached[1])
-        table.truncate(size)  # drops what an interrupted change left behind
-        for page in pages(rows, _PAGE):
-            table.extend(page)
-            if page[0].vector is not None:
-                block = np.frombuffer(b"".join([row.vector for row in page]), VECTOR_TYPE)
-                block = block.reshape(len(page), -1)
-                vectors = vectors.reserve(size + count - vectors.size, block.shape[1]).plus(block)
-
-        coding = Job(vectors.coded)
-        if count > _PAGE:
-            coding.start()  # faiss works without the GIL, beside the analysis
-        new.lexicon = lexicon.plus(table.texts[len(lexicon.lengths) :], self.analyzer)
-        if count <= _PAGE:
-            coding.run()
-        new.table, new.vectors = table, coding.result()
-        added = table.ids[size:]
-        new.alive = np.concatenate([self.alive, np.array([i is not None for i in added], bool)])
-        if size:
-            new.alive[self.rows_of(chain(removed, added))] = False
-        gaps = len(new.alive) - new.count
-        return new if gaps <= max(new.count // 2, _TOLERATED_GAPS) else new._compacted()
+        """Remove some ids, then add `count` rows, each of which replaces any that has its id."""
+        dying = set(self.rows_of(removed))
+        # If no row survives, the new ones may even have vectors of another size.
+        base = Snapshot(self.settings) if len(dying) == self.count else self
+        new = base._plus(rows, count, analysed)
+        if base is self:
+            dying.update(self.rows_of(self.table.ids[len(self.alive) :]))
+            new.alive[list(dying)] = False
+        sizes = np.frombuffer(new.table.sizes[:], np.int64)
+        if sizes.sum(where=~new.alive) > max(sizes.sum() // 3, _TOLERATED_DEAD_BYTES):
+            new = new._compacted()
+        for key, column in self.table.columns.copy().items():
+            if len(column.shapes):  # or a query is indexing that key just now, and would hold us up
+                new.table.column(key).cover(len(new.alive))
+        return new
 
     def rows_of(self, ids: Iterable[str | None]) -> list[int]:
         """The rows of those ids that are here."""
@@ -117,7 +111,7 @@ class Snapshot:
             return None
         mask = self._masks.get(where)
         if mask is None:
-            passing = True if where is None else self.table.columns.flags(where, len(self.alive))
+            passing = True if where is None else flags_of(where, self.table.column, len(self.alive))
             if len(self._masks) >= _CACHED_MASKS:
                 self._masks.clear()
             mask = self._masks[where] = Mask(self.alive & passing)
@@ -160,7 +154,7 @@ class Snapshot:
 
     def row_of(self, id_: str | None) -> int | None:
         """The row of an id, if it is here."""
-        row = self.table.latest_row(id_, len(self.alive))
+        row = None if id_ is None else self.table.latest_row(id_, len(self.alive))
         return row if row is not None and self.alive[row] else None
 
     def _ranking(self, rows: Array, scores: Array, depth: int, kind: str) -> Ranking:
@@ -173,10 +167,28 @@ class Snapshot:
             self, ids[:depth], scores[:depth].tolist(), score_kind=kind, filtered=True
         )
 
+    def _plus(self, rows: Iterable[Row], count: int, analysed: Analysed | None) -> "Snapshot":
+        table, size, vectors = self.table, len(self.alive), self.vectors
+        table.truncate(size)  # drops what an interrupted change left behind
+        for page in pages(rows, _PAGE):
+            table.extend(page)
+            if page[0].vector is not None:
+                block = np.frombuffer(b"".join([row.vector for row in page]), VECTOR_TYPE)
+                block = block.reshape(len(page), -1)
+                vectors = vectors.reserve(size + count - vectors.size, block.shape[1]).plus(block)
+        lexicon = self.lexicon.plus_rows_of(*analysed) if analysed else self.lexicon
+        new = Snapshot(self.settings)
+        new.lexicon = lexicon.plus(table.texts[len(lexicon.lengths) :], self.analyzer)
+        new.table, new.vectors = table, vectors.coded()
+        new.alive = np.concatenate([self.alive, np.ones(count, bool)])
+        return new
+
     def _compacted(self) -> "Snapshot":
+        """The same chunks in a new table, without the rows that were deleted or replaced."""
         matrix = self.vectors.matrix if self.dimension else None
+        living = np.flatnonzero(self.alive).tolist()
         rows = (
             self.table.row(row)._replace(vector=None if matrix is None else matrix[row])
-            for row in np.flatnonzero(self.alive).tolist()
+            for row in living
         )
-        return Snapshot(self.settings).changed(rows, self.count)
+        return Snapshot(self.settings)._plus(rows, len(living), (self.lexicon, self.alive))

@@ -1,13 +1,15 @@
 """Every row that a corpus has held. Snapshots share one table, and each reads its first rows."""
 
 from array import array
-from collections.abc import Iterator, MutableSequence, Sequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk, Metadata
-from hybrid_rrf.index.masks import Columns
+from hybrid_rrf.index.masks import Column
 from hybrid_rrf.index.records import Row, decode
+
+_ROW_BYTES = 2000  # a vector, and what Python adds
 
 
 class Table:
@@ -15,7 +17,8 @@ class Table:
 
     def __init__(self) -> None:
         self.numbers = array("q")
-        self.ids: list[str | None] = []
+        self.sizes = array("q")  # roughly how many bytes of memory each row takes
+        self.ids: list[str] = []
         self.texts: list[str] = []
         self._metadata: list[str] = []
         self._nodes: list[str | None] = []
@@ -26,9 +29,9 @@ class Table:
             self._metadata,
             self._nodes,
         )
-        self._latest: dict[str | None, int] = {}
+        self._latest: dict[str, int] = {}
         self._earlier: dict[int, int] = {}
-        self.columns = Columns(partial(_fields, self._metadata, self._nodes))
+        self.columns: dict[str, Column] = {}
 
     def extend(self, rows: Sequence[Row]) -> None:
         """Append rows. A row stands for its id from then on."""
@@ -39,6 +42,7 @@ class Table:
             if row.id in self._latest:
                 self._earlier[position] = self._latest[row.id]
             self._latest[row.id] = position
+            self.sizes.append(_ROW_BYTES + len(row.text) + len(row.metadata) + len(row.node or ""))
 
     def truncate(self, size: int) -> None:
         """Forget the rows from `size` on, which no snapshot has seen."""
@@ -51,17 +55,24 @@ class Table:
                     self._latest[id_] = earlier
         for column in self._lists:
             del column[size:]
+        del self.sizes[size:]
+        self.columns = {k: c for k, c in self.columns.copy().items() if len(c.shapes) <= size}
 
-    def latest_row(self, id_: str | None, size: int) -> int | None:
+    def latest_row(self, id_: str, size: int) -> int | None:
         """The last of the first `size` rows that has this id."""
         row = self._latest.get(id_)
         while row is not None and row >= size:
             row = self._earlier.get(row)
         return row
 
-    def ids_of(self, rows: Sequence[int]) -> list[str]:
-        """The ids of living rows."""
-        return cast("list[str]", list(map(self.ids.__getitem__, rows)))
+    def ids_of(self, rows: Iterable[int]) -> list[str]:
+        """The ids of some rows."""
+        return list(map(self.ids.__getitem__, rows))
+
+    def column(self, key: str) -> Column:
+        """The index of a metadata key, made when a filter first reads that key."""
+        read = partial(_fields, self._metadata, self._nodes)
+        return self.columns.get(key) or self.columns.setdefault(key, Column(key, read))
 
     def row(self, at: int) -> Row:
         """A row, without its vector."""

@@ -1,5 +1,6 @@
 """Cosine search: exact on few rows, and on many a scan of short codes that is then rescored."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,19 +10,49 @@ import numpy as np
 from hybrid_rrf.core.arrays import Array, unit
 from hybrid_rrf.index.masks import Mask
 
-EXACT_UP_TO = 10_000
-_UNCODED_ROWS = 1024  # new rows are searched exactly until there are this many
-_TRAINING_ROWS, _TRAINING_ROUNDS, _CODING_PAGE = 2048, 8, 4096
-_MAX_CODES = 256  # faiss adds 8-bit distances in 16 bits
-_SHORTLIST, _LATE_SHARE = 3, 0.04
+# On macOS faiss brings an OpenMP library that aborts a process which also loads PyTorch's.
+EXACT_UP_TO = sys.maxsize if sys.platform == "darwin" else 10_000
+# New rows are searched exactly until there are this many, and then all rows are coded again.
+_UNCODED_ROWS, _UNCODED_SHARE = 1024, 0.02
+_SAMPLE, _CODING_PAGE = 2048, 1024
+# The four levels that best stand for a normal variable, and the cuts between them.
+_LEVELS, _CUTS = np.array([-1.51, -0.45, 0.45, 1.51], np.float32), (-0.98, 0, 0.98)
+_SHORTLIST, _LATE_SHARE = 3, 0.02
 
 
-class Codes(NamedTuple):
-    """A faiss index of the first rows, as offsets from their mean at 4 bits for a few numbers."""
+class Codes:
+    """Vectors rounded to two bits a dimension, which faiss scans. They are too quick to store."""
 
-    index: Any
-    mean: Array
-    trained_on: int
+    def __init__(self, matrix: Array) -> None:
+        self.size, dimension = matrix.shape
+        sample = matrix[np.random.default_rng(0).choice(self.size, _SAMPLE)]
+        mean, self._spread = sample.mean(axis=0), sample.std(axis=0)
+        width = 4 * (dimension // 4 + 1)  # whole bytes, and at least one spare dimension
+        with _faiss() as faiss:
+            # faiss reads two dimensions as one code, which names one of 16 pairs of levels.
+            self._plain = faiss.IndexPQ(width, width // 2, 4, faiss.METRIC_INNER_PRODUCT)
+            pairs = np.stack([np.tile(_LEVELS, 4), np.repeat(_LEVELS, 4)], axis=1).ravel()
+            faiss.copy_array_to_vector(np.tile(pairs, width // 2), self._plain.pq.centroids)
+            self._plain.is_trained = True
+            for page in np.split(matrix, range(_CODING_PAGE, self.size, _CODING_PAGE)):
+                levels = np.zeros((len(page), width), np.uint8)
+                for cut in _CUTS:
+                    levels[:, :dimension] += page > mean + cut * self._spread
+                self._plain.add_sa_codes(sum(levels[:, at::4] << 2 * at for at in range(4)))
+            self._index = faiss.IndexPQFastScan(self._plain)
+
+    def ranked(self, query: Array, count: int, mask: Mask | None) -> Array:
+        """Up to `count` eligible rows, the likeliest first."""
+        weights = np.zeros((1, self._index.d), np.float32)
+        weights[0, : len(query)] = query * self._spread
+        # faiss scales the widest term of a score to 255 and adds the terms in 16 bits. This weight
+        # on the spare dimension, which is alike in all rows, keeps the sum of many terms in range.
+        weights[0, -1] = np.abs(weights).sum() / 200
+        with _faiss() as faiss:
+            bits = mask and np.packbits(mask.flags, bitorder="little")
+            only = mask and faiss.SearchParameters(sel=faiss.IDSelectorBitmap(bits))
+            found: Array = self._index.search(weights, count, params=only)[1][0]
+        return found.compress(found >= 0)
 
 
 class Vectors(NamedTuple):
@@ -47,41 +78,34 @@ class Vectors(NamedTuple):
 
     def coded(self) -> "Vectors":
         """Bring the codes up to date, if enough rows are new for that to pay."""
-        done = self.codes.index.ntotal if self.codes else 0
-        if self.size <= EXACT_UP_TO or self.size - done < _UNCODED_ROWS:
+        new = self.size - (self.codes.size if self.codes else 0)
+        if self.size <= EXACT_UP_TO or new < max(_UNCODED_ROWS, _UNCODED_SHARE * self.size):
             return self
-        with _faiss() as faiss:
-            if self.codes and self.size < 2 * self.codes.trained_on:
-                codes = self.codes._replace(index=faiss.clone_index(self.codes.index))
-            else:
-                codes = _train(faiss, self.matrix[: self.size])
-            for start in range(codes.index.ntotal, self.size, _CODING_PAGE):
-                page = self.matrix[start : min(start + _CODING_PAGE, self.size)]
-                codes.index.add(_padded(page - codes.mean, codes.index.d))
-        return self._replace(codes=codes)
+        return self._replace(codes=Codes(self.matrix[: self.size]))
 
     def search(self, query: Array, depth: int, mask: Mask | None) -> tuple[Array, Array]:
         """Eligible rows among which are the `depth` nearest, and their cosines."""
-        query = unit(query)
+        query, depth = unit(query), max(depth, 64)  # the test below needs neighbours to count
         eligible = self.size if mask is None else mask.count
-        count = max(_SHORTLIST * depth, 200)
+        count = _SHORTLIST * depth
+        rows, scores = np.zeros(0, np.intp), np.zeros(0, np.float32)
         # Scoring a few times the shortlist exactly costs no more than the scan would.
         while self.codes and eligible > 4 * count:
-            rows = _shortlist(self.codes, query, count, mask)
-            scores = np.vecdot(self.matrix.take(rows, axis=0), query)
+            if count > len(rows):  # a scan costs little more for more rows, so ask for spare ones
+                rows, scores = self.codes.ranked(query, 4 * count, mask), scores[:0]
+            more = self.matrix.take(rows[len(scores) : count], axis=0)
+            scores = np.append(scores, np.vecdot(more, query))
             # If true neighbours still turn up at the end of the shortlist, more lie beyond it.
             best = np.argsort(scores)[-depth:]
             if np.count_nonzero(best >= count * 2 // 3) <= _LATE_SHARE * depth:
-                if self.codes.index.ntotal == self.size:
-                    return rows, scores
-                new_rows, new_scores = self._exact(query, mask, self.codes.index.ntotal)
-                return np.concatenate([rows, new_rows]), np.concatenate([scores, new_scores])
-            count *= 3
+                new_rows, new_scores = self._exact(query, mask, self.codes.size)
+                return np.append(rows[:count], new_rows), np.append(scores, new_scores)
+            count = count * 3 // 2
         return self._exact(query, mask, 0)
 
     def _exact(self, query: Array, mask: Mask | None, start: int) -> tuple[Array, Array]:
         # vecdot scores each row alone, so equal vectors tie wherever they stand.
-        if mask is None:
+        if mask is None or start == self.size:
             return np.arange(start, self.size), np.vecdot(self.matrix[start : self.size], query)
         rows = mask.rows[mask.rows.searchsorted(start) :]
         if 4 * len(rows) < self.size - start:
@@ -100,27 +124,3 @@ def _faiss() -> Iterator[Any]:
         yield faiss
     finally:
         faiss.omp_set_num_threads(threads)
-
-
-def _train(faiss: Any, matrix: Array) -> Codes:
-    sample = matrix[np.random.default_rng(0).choice(len(matrix), _TRAINING_ROWS, replace=False)]
-    mean = sample.mean(axis=0)
-    width = max(2, -(-len(mean) // _MAX_CODES))
-    count = -(-len(mean) // width)
-    index = faiss.IndexPQFastScan(count * width, count, 4, faiss.METRIC_INNER_PRODUCT)
-    index.pq.cp.niter = _TRAINING_ROUNDS
-    index.train(_padded(sample - mean, index.d))
-    return Codes(index, mean, len(matrix))
-
-
-def _shortlist(codes: Codes, query: Array, count: int, mask: Mask | None) -> Array:
-    with _faiss() as faiss:
-        only = mask and faiss.SearchParameters(sel=faiss.IDSelectorBitmap(mask.bits))
-        _, found = codes.index.search(_padded(query[None], codes.index.d), count, params=only)
-    rows: Array = found[0]
-    return rows[rows >= 0] if rows[-1] < 0 else rows
-
-
-def _padded(vectors: Array, width: int) -> Array:
-    missing = width - vectors.shape[1]
-    return np.pad(vectors, ((0, 0), (0, missing))) if missing else vectors

@@ -4,19 +4,19 @@ Statistics come from the living rows at query time, so edits leave no trace in t
 """
 
 import math
-from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.lexical.analysis import MARKS, Analyzer, words_of
-from hybrid_rrf.lexical.postings import Postings, Segment, Vocabulary
+from hybrid_rrf.lexical.postings import Postings, Segment, Vocabulary, runs
 
-_PAGE = 10_000
-_CACHED_WORDS, _LONGEST_CACHED_WORD = 500_000, 64
+_PAGE = 4096
+_REMEMBERED_WORDS = 500_000
 
 
 class Lexicon(NamedTuple):
@@ -32,44 +32,72 @@ class Lexicon(NamedTuple):
 
     def plus(self, texts: Sequence[str], analyzer: Analyzer) -> "Lexicon":
         """Analyse texts, which take the next rows."""
-        words = _PackedWords(analyzer, self.postings.vocabulary)
         lengths = [self.lengths]
 
         def segments() -> Iterator[Segment]:
+            words = _Words(analyzer, self.postings.vocabulary)
             for start in range(0, len(texts), _PAGE):
-                packed = [words.pack(text) for text in texts[start : start + _PAGE]]
-                codes = np.frombuffer(b"".join(packed), np.uint32)
-                rows = np.repeat(np.arange(len(packed)), [len(text) // 4 for text in packed])
-                unmarked = np.bincount(rows[codes & 1 == 0], minlength=len(packed))
+                if len(words.numbers) > _REMEMBERED_WORDS:
+                    words = _Words(analyzer, self.postings.vocabulary)
+                page = texts[start : start + _PAGE]
+                codes, rows = words.analysed(page)
+                unmarked = np.bincount(rows[codes & 1 == 0], minlength=len(page))
                 lengths.append(unmarked.astype(np.int32))
-                yield Segment.counted(codes >> 1, rows + len(self.lengths) + start)
+                yield Segment.counted(codes >> 1, rows + (len(self.lengths) + start))
 
         return Lexicon(self.postings.plus(segments()), np.concatenate(lengths))
 
+    def plus_rows_of(self, other: "Lexicon", kept: Array) -> "Lexicon":
+        """Append the rows of another lexicon for which `kept` is true, without analysing them."""
+        if not len(self.lengths) and kept.all():
+            return other
+        places = np.where(kept, np.cumsum(kept) + (len(self.lengths) - 1), -1).astype(np.int32)
+        return Lexicon(
+            self.postings.plus_rows_of(other.postings, places),
+            np.concatenate([self.lengths, other.lengths[kept]]),
+        )
 
-class _PackedWords(dict[str, bytes]):
-    """Each word's term numbers as bytes, so that a text is analysed by one `join`.
 
-    The lowest bit of a number tells whether the term is a marked one.
+class _Words:
+    """Analyses each distinct word once, and leaves the work on each occurrence to NumPy.
+
+    A term's code is twice its number, plus one if the term is a marked one.
     """
 
     def __init__(self, analyzer: Analyzer, vocabulary: Vocabulary) -> None:
         self._analyzer, self._vocabulary = analyzer, vocabulary
+        self.numbers = Vocabulary()
+        # The codes of every word's terms, one word after another, and how many each word has.
+        self._codes = self._sizes = np.zeros(0, np.int32)
 
-    def pack(self, text: str) -> bytes:
-        words = b"".join(map(self.__getitem__, words_of(text)))
-        return words + self._numbered(self._analyzer.traits(text))
+    def analysed(self, texts: Sequence[str]) -> tuple[Array, Array]:
+        """The code of each occurrence of a term, and the position of its text."""
+        numbers: list[int] = []
+        ends = []
+        for text in texts:
+            numbers += map(self.numbers.__getitem__, words_of(text))
+            ends.append(len(numbers))
+        new_words = islice(self.numbers, len(self._sizes), None)
+        codes, sizes = self._coded(map(self._analyzer.terms_of, new_words))
+        self._codes, self._sizes = np.append(self._codes, codes), np.append(self._sizes, sizes)
 
-    def __missing__(self, word: str) -> bytes:
-        packed = self._numbered(self._analyzer.terms_of(word))
-        if len(self) >= _CACHED_WORDS:
-            self.clear()
-        if len(word) <= _LONGEST_CACHED_WORD:
-            self[word] = packed
-        return packed
+        words, positions = np.array(numbers, np.int32), np.arange(len(texts), dtype=np.int32)
+        sizes = self._sizes.take(words)
+        codes = self._codes.take(runs(np.cumsum(self._sizes).take(words), sizes))
+        rows = positions.repeat(np.diff(ends, prepend=0)).repeat(sizes)
+        traits, sizes = self._coded(map(self._analyzer.traits, texts))
+        return np.append(codes, traits), np.append(rows, positions.repeat(sizes))
 
-    def _numbered(self, terms: list[str]) -> bytes:
-        return array("I", [self._vocabulary[t] << 1 | (t[0] in MARKS) for t in terms]).tobytes()
+    def _coded(self, lists: Iterable[Sequence[str]]) -> tuple[Array, Array]:
+        """The codes of the terms in some lists, and the length of each list."""
+        terms: list[str] = []
+        sizes = []
+        for listed in lists:
+            terms += listed
+            sizes.append(len(listed))
+        numbers = np.fromiter(map(self._vocabulary.__getitem__, terms), np.int32)
+        marked = np.array([term[0] in MARKS for term in terms], bool)
+        return 2 * numbers + marked, np.array(sizes, np.int32)
 
 
 class BM25:

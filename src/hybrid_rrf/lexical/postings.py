@@ -1,14 +1,15 @@
 """Inverted lists in NumPy arrays. They never change: adding rows gives new postings."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hybrid_rrf.core.arrays import Array
 
-_LARGEST_MERGE = 8_000_000  # bounds the memory that one merge borrows
+_LARGEST_MERGE = 4_000_000  # bounds the memory that one merge borrows
 
 
 class Segment(NamedTuple):
@@ -22,49 +23,50 @@ class Segment(NamedTuple):
     @classmethod
     def counted(cls, terms: Array, rows: Array) -> "Segment":
         """From one (term, row) pair for each occurrence."""
-        pairs, counts = np.unique(terms.astype(np.int64) << 32 | rows, return_counts=True)
-        return cls.sorted(pairs >> 32, pairs & 0xFFFFFFFF, counts)
+        pairs = terms.astype(np.int64) << 32 | rows
+        pairs.sort()
+        firsts = _firsts(pairs)
+        counts, pairs = np.diff(firsts, append=len(pairs)), pairs.take(firsts)
+        return cls._of(pairs >> 32, pairs.astype(np.int32), counts)
 
     @classmethod
     def sorted(cls, terms: Array, rows: Array, counts: Array) -> "Segment":
         """From distinct (term, row, count) triples in which each term's rows rise."""
         order = np.argsort(terms, kind="stable")
-        terms = terms[order]
-        firsts = np.flatnonzero(np.diff(terms, prepend=terms.dtype.type(-1)))
-        return cls(
-            terms[firsts].astype(np.int64),
-            np.append(firsts, len(terms)),
-            rows.astype(np.int32, copy=False)[order],
-            counts.astype(np.min_scalar_type(counts.max(initial=0)), copy=False)[order],
-        )
+        return cls._of(terms[order], rows[order].astype(np.int32, copy=False), counts[order])
+
+    @classmethod
+    def _of(cls, terms: Array, rows: Array, counts: Array) -> "Segment":
+        firsts = _firsts(terms)
+        counts = counts.astype(np.min_scalar_type(counts.max(initial=0)))
+        return cls(terms[firsts].astype(np.int64), np.append(firsts, len(terms)), rows, counts)
 
     @classmethod
     def merged(cls, parts: Sequence["Segment"]) -> "Segment":
-        """One segment for segments of rising rows. Each posting is copied straight to its place."""
-        terms = np.sort(np.concatenate([part.terms for part in parts]))
-        terms = terms[np.diff(terms, prepend=-1) > 0]  # np.unique hashes, which is far slower
-        places = [terms.searchsorted(part.terms) for part in parts]
-        starts = np.zeros(len(terms) + 1, np.int64)
-        for part, at in zip(parts, places, strict=True):
-            starts[at + 1] += np.diff(part.starts)
-        free = np.cumsum(starts, out=starts).copy()
-        rows = np.empty(starts[-1], np.int32)
-        counts = np.empty(starts[-1], np.result_type(*(part.counts for part in parts)))
-        for part, at in zip(parts, places, strict=True):
-            sizes = np.diff(part.starts)
-            targets = np.repeat(free[at] - part.starts[:-1], sizes)
-            targets += np.arange(len(targets), dtype=np.int32)
-            rows[targets], counts[targets] = part.rows, part.counts
-            free[at] += sizes
-        return cls(terms, starts, rows, counts)
+        """One segment for segments of rising rows."""
+        return cls.sorted(*map(np.concatenate, zip(*(p.triples() for p in parts), strict=True)))
+
+    def triples(self) -> tuple[Array, Array, Array]:
+        """The term, the row and the count of each posting."""
+        return self.terms.astype(np.int32).repeat(np.diff(self.starts)), self.rows, self.counts
 
 
-class Vocabulary(dict[Any, int]):
+class Vocabulary(defaultdict[Any, int]):
     """Numbers each term when it is first looked up by subscript."""
 
-    def __missing__(self, term: Any) -> int:
-        self[term] = number = len(self)
-        return number
+    def __init__(self, terms: Iterable[Any] = ()) -> None:
+        super().__init__(None, zip(terms, count()))
+        self.default_factory = count(len(self)).__next__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vocabulary, (list(self),)
+
+
+def runs(ends: Array, sizes: Array) -> Array:
+    """The positions from `end - size` up to `end`, for one pair after another."""
+    positions = np.repeat(ends - np.cumsum(sizes), sizes)
+    positions += np.arange(len(positions))
+    return positions
 
 
 class Postings(NamedTuple):
@@ -93,6 +95,28 @@ class Postings(NamedTuple):
             segments.append(Segment.merged(merged) if len(merged) > 1 else segment)
         return Postings(self.vocabulary, tuple(segments))
 
+    def plus_rows_of(self, other: "Postings", places: Array) -> "Postings":
+        """Append other postings, with their row `r` at `places[r]`, or left out if that is -1."""
+        names = np.fromiter(list(other.vocabulary), object)
+
+        def moved(segment: Segment) -> Segment:
+            kept = places.take(segment.rows) >= 0
+            terms, rows, counts = (column[kept] for column in segment.triples())
+            firsts = _firsts(terms)
+            numbers = np.fromiter(map(self.vocabulary.__getitem__, names[terms[firsts]]), np.int32)
+            terms = numbers.repeat(np.diff(firsts, append=len(terms)))
+            return Segment.sorted(terms, places.take(rows), counts)
+
+        return self.plus(map(moved, other.segments))
+
+    def rows_with(self, numbers: Array) -> Iterator[Array]:
+        """For each segment, the rows that hold one of the terms with these numbers."""
+        wanted = np.zeros(len(self.vocabulary), bool)
+        wanted[numbers] = True
+        for terms, starts, rows, _ in self.segments if len(numbers) else ():
+            at = np.flatnonzero(wanted.take(terms))
+            yield rows.take(runs(starts[at + 1], starts[at + 1] - starts[at]))
+
     def lookup(self, term: Any) -> tuple[Array, Array] | None:
         """The rising rows that hold a term, and its count in each."""
         number = self.vocabulary.get(term)
@@ -107,3 +131,10 @@ class Postings(NamedTuple):
         if len(found) < 2:
             return found[0] if found else None
         return np.concatenate([r for r, _ in found]), np.concatenate([c for _, c in found])
+
+
+def _firsts(values: Array) -> Array:
+    """Where each run of equal values begins."""
+    begins = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=begins[1:])
+    return np.flatnonzero(begins)

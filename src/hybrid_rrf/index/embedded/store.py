@@ -1,56 +1,62 @@
 """The embedded store: SQLite is the record, and each process searches a snapshot of it."""
 
-import json
-import os
 import sqlite3
 import threading
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.errors import StoreError
-from hybrid_rrf.index.embedded import cache, database
+from hybrid_rrf.core.threads import Job
+from hybrid_rrf.index.embedded import cache, database, tables
 from hybrid_rrf.index.embedding import Embedder
 from hybrid_rrf.index.memory import MemoryStore
 from hybrid_rrf.index.records import Row
-from hybrid_rrf.index.snapshot import Snapshot
+from hybrid_rrf.index.snapshot import Analysed, Snapshot
 from hybrid_rrf.index.store import IndexSettings
 
+# The cache is written again once this many rows, and this share of all rows, are not in it.
 _UNCACHED_ROWS, _UNCACHED_SHARE = 1000, 0.05
-_KEPT_REMOVALS = 10_000
 
 
 class LocalStore(MemoryStore):
-    """Writes go to the file alone. Memory follows the file, whoever wrote to it."""
+    """Memory follows the file, whoever wrote to it.
+
+    A writer makes the next snapshot and the cache before it commits. Until then queries go on
+    with the old snapshot, and afterwards none has to analyse the new text.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().absolute()
         database.create_if_new(self.folder)
-        self._file = os.fspath(self.folder / database.FILE_NAME)
-        self._inode = os.stat(self._file).st_ino
+        self._writable = database.is_writable(self.folder)
+        self._stamp = database.stamp(self.folder, self._writable)
         self._read_lock = threading.Lock()
-        self._connections: dict[str, sqlite3.Connection] = {}
-        self._model: str | None = None
+        self._reader: sqlite3.Connection | None = None
+        self._writer: sqlite3.Connection  # during a write
         self._data_version: int | None = None
+        self._model: str | None = None
         self._seen = -1  # the last number that the snapshot covers
-        self._cached_rows = 0
+        # A write's last number and its snapshot, which takes over once it has been committed.
+        self._prepared: tuple[int, Snapshot] | None = None
+        self._cached_up_to = 0  # the last number in the cache, as far as this process knows
         super().__init__()
 
     def stored_settings(self) -> IndexSettings | None:
         with self._read_lock, database.reported(self.folder):
-            [(settings,)] = self._connection("reader").execute("SELECT settings FROM state")
-        return None if settings is None else IndexSettings(**json.loads(settings))
+            return tables.state(self._fresh_reader()).settings
 
     def open(self, settings: IndexSettings) -> None:
         self._model = settings.model
         if self.stored_settings() != settings:
-            with self._writing():
-                self._check_model(self.stored_settings() or settings)
-                self._store_settings(settings)
+            with self._writing() as writer:
+                self._check_model(tables.state(writer).settings or settings)
+                tables.write_settings(writer, settings)
+                self._prepare(self._read(writer, Snapshot(settings), None))
 
     def reembed(self, embedder: Embedder | None) -> None:
         """Give every chunk a new vector, in one transaction at the end."""
@@ -60,112 +66,151 @@ class LocalStore(MemoryStore):
         chunks = list(self.find())
         if embedder:
             embedder.fill(chunks, progress=True)
-        model = embedder.name if embedder else None
-        with self._writing():
+        settings = replace(settings, model=embedder.name if embedder else None)
+        with self._writing() as writer:
             if self.view() is not before:
                 raise StoreError("The index changed while it was re-embedded. Run it again.")
-            self._apply([Row.of(chunk) for chunk in chunks], [])
-            self._store_settings(replace(settings, model=model))
-        self._model = model
+            rows = [Row.of(chunk) for chunk in chunks]
+            after = self._written(Snapshot(settings), rows, [], (before.lexicon, before.alive))
+            tables.write_settings(writer, settings)
+            self._prepare(after)
+        self._model = settings.model
 
     def view(self) -> Snapshot:
         with self._read_lock, database.reported(self.folder):
-            if os.stat(self._file).st_ino != self._inode:  # SQLite would go on with the old file
-                raise StoreError(f"The index at {self.folder} has been replaced. Open it again.")
-            reader = self._connection("reader")
-            [(version,)] = reader.execute("PRAGMA data_version")
+            reader = self._fresh_reader()
+            [(version,)] = database.when_free(reader, "PRAGMA data_version")
             if version != self._data_version:
                 with database.transaction(reader, write=False):
                     self._catch_up(reader)
                 self._data_version = version
-                self._save_cache()
             return self._snapshot
 
     def close(self) -> None:
-        self._pause()
-        self._resume()
+        try:
+            with self._write_lock, database.reported(self.folder):
+                if database.is_writable(self.folder):
+                    self._erase_deleted_text()
+        finally:
+            self._pause()
+            self._resume()
 
     @contextmanager
     def _transaction(self) -> Iterator[Snapshot]:
         with self._writing():
             yield self.view()
-        self.view()  # the writer pays for its change, not the next query
+        self.view()
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
-        with (
-            self._write_lock,
-            database.reported(self.folder),
-            database.transaction(self._connection("writer"), write=True),
-        ):
-            yield
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with self._write_lock, database.reported(self.folder):
+            if not database.is_writable(self.folder) and database.is_index(self.folder):
+                raise StoreError(
+                    f"The index at {self.folder} is read-only. To change it or its settings, "
+                    "allow writing to the folder and its files, or work on a copy."
+                )
+            # A connection of its own, as an old one may hold pages from before a restore.
+            with closing(database.connect(self.folder)) as self._writer:
+                self._writer.execute("PRAGMA cache_size = -32768")  # room for the index on ids
+                with database.transaction(self._writer, write=True):
+                    yield self._writer
+                with suppress(sqlite3.OperationalError):  # a full disk; the commit stands
+                    database.empty_log(self._writer)
 
     def _apply(self, rows: list[Row], removed: list[str]) -> None:
-        writer = self._connection("writer")
-        first = self._take_numbers(len(rows) + len(removed))
-        writer.executemany("DELETE FROM chunks WHERE id = ?", ((id_,) for id_ in removed))
-        writer.executemany("INSERT INTO removals VALUES (?, ?)", enumerate(removed, first))
-        writer.executemany(
-            "INSERT OR REPLACE INTO chunks VALUES (?, ?, ?, ?, ?, ?)",
-            ((number, *row[1:]) for number, row in enumerate(rows, first + len(removed))),
-        )
-        rows.clear()
-        if removed:
-            [(logged,)] = writer.execute("SELECT count(*) FROM removals")
-            if logged > max(self._snapshot.count, _KEPT_REMOVALS):
-                writer.execute("DELETE FROM removals")
-                writer.execute("UPDATE state SET horizon = last")
+        self._prepare(self._written(self._snapshot, rows, removed))
 
-    def _take_numbers(self, count: int) -> int:
-        """Numbers follow the clock, so a file restored from a backup never uses one again."""
-        writer = self._connection("writer")
-        [(last,)] = writer.execute("SELECT last FROM state")
-        first: int = max(last + 1, time.time_ns())
-        writer.execute("UPDATE state SET last = ?", (first + count,))
-        return first
+    def _written(
+        self, base: Snapshot, rows: list[Row], removed: list[str], analysed: Analysed | None = None
+    ) -> Snapshot:
+        """Write rows to the file, and meanwhile add them to a snapshot."""
+        table = self._snapshot.table
+        dying = self._snapshot.rows_of([*removed, *(row.id for row in rows)])
+        old = [(table.numbers[row], table.ids[row]) for row in dying]
+        first = tables.take_numbers(self._writer, len(rows) + len(old))
+        rows = [Row(number, *row[1:]) for number, row in enumerate(rows, first)]
+        writing = Job(lambda: tables.write(self._writer, rows, old, first + len(rows))).start()
+        try:
+            return base.changed(rows, len(rows), [id_ for _, id_ in old], analysed)
+        finally:
+            writing.result()
 
-    def _store_settings(self, settings: IndexSettings) -> None:
-        self._take_numbers(0)
-        self._connection("writer").execute(
-            "UPDATE state SET settings = ?, horizon = last", (json.dumps(asdict(settings)),)
-        )
+    def _prepare(self, snapshot: Snapshot) -> None:
+        self._save_cache(snapshot)
+        self._prepared = tables.state(self._writer).last, snapshot
+
+    def _fresh_reader(self) -> sqlite3.Connection:
+        """A connection that holds no page from before the file last changed."""
+        stamp = database.stamp(self.folder, self._writable)
+        if stamp[0] != self._stamp[0]:  # SQLite would go on with the old file
+            raise StoreError(f"The index at {self.folder} has been replaced. Open it again.")
+        if stamp != self._stamp or self._reader is None:
+            self._disconnect()
+            self._reader, self._stamp = database.connect(self.folder), stamp
+        return self._reader
 
     def _catch_up(self, reader: sqlite3.Connection) -> None:
-        [(stored, last, horizon)] = reader.execute("SELECT settings, last, horizon FROM state")
-        if not horizon <= self._seen <= last:
-            settings = IndexSettings(**json.loads(stored))
-            self._check_model(settings)
-            self._snapshot = self._read_all(reader, settings)
-        elif last != self._seen:
-            newer = (self._seen,)
-            removed = reader.execute("SELECT id FROM removals WHERE number > ?", newer).fetchall()
-            [(count,)] = reader.execute("SELECT count(*) FROM chunks WHERE number > ?", newer)
-            before, rows = self._snapshot, _rows_after(reader, self._seen)
-            self._snapshot = before.changed(rows, count, [id_ for (id_,) in removed])
-            if self._snapshot.table is not before.table:
-                self._cached_rows = 0
-        self._seen = last
+        settings, last, horizon = tables.state(reader)
+        if last == self._seen or settings is None:
+            return
+        self._check_model(settings)
+        prepared, self._prepared = self._prepared, None
+        if prepared and tables.removed_since(reader, prepared[0], horizon) is not None:
+            self._seen, self._snapshot = prepared
+        if last != self._seen:
+            base = self._snapshot if settings == self._snapshot.settings else Snapshot(settings)
+            removed = tables.removed_since(reader, self._seen, horizon) if base.count else None
+            self._snapshot = self._read(reader, base, removed)
+            self._save_cache(self._snapshot)
+            # A file that was opened read-only has no locks, so it may have changed meanwhile.
+            steady = self._writable or database.stamp(self.folder, False) == self._stamp
+            self._seen = last if steady else -1
 
-    def _read_all(self, reader: sqlite3.Connection, settings: IndexSettings) -> Snapshot:
-        living = np.fromiter((n for (n,) in reader.execute("SELECT number FROM chunks")), np.int64)
-        rows, cached = _rows_after(reader, 0), cache.load(self.folder, settings.language)
-        self._cached_rows = 0
-        if cached and len(cached.numbers):
-            # It must know every living row up to its last one, and be mostly about living rows.
-            old = living[living <= cached.numbers[-1]]
-            if 2 * len(old) > len(cached.numbers) and np.isin(old, cached.numbers).all():
-                self._cached_rows = len(cached.numbers)
-                count = len(cached.numbers) + len(living) - len(old)
-                if len(old) < len(cached.numbers):
-                    rows = _with_gaps(rows, cached.numbers.tolist())
-                return Snapshot(settings).changed(rows, count, cached=cached[1:])
-        return Snapshot(settings).changed(rows, len(living))
+    def _read(
+        self, connection: sqlite3.Connection, base: Snapshot, removed: list[str] | None
+    ) -> Snapshot:
+        """Bring a snapshot up to date. If `removed` is not known, compare the rows' numbers."""
+        if removed is not None:
+            new = tables.numbers_after(connection, self._seen)
+        else:
+            living, held = tables.numbers(connection), base.numbers
+            new = living[~np.isin(living, held[base.alive])]
+            removed = base.table.ids_of(np.flatnonzero(base.alive & ~np.isin(held, living)))
+            if len(new) and len(held) and new[0] <= held[-1]:  # a backup has brought rows back
+                base, new = Snapshot(base.settings), living
+        analysed = self._cached(base, new)
+        rows = tables.rows(connection, new) if len(new) else ()
+        return base.changed(rows, len(new), removed, analysed)
 
-    def _save_cache(self) -> None:
-        size = len(self._snapshot.alive)
-        if size - self._cached_rows > max(_UNCACHED_ROWS, _UNCACHED_SHARE * size):
-            cache.save(self.folder, self._snapshot)
-            self._cached_rows = size
+    def _cached(self, base: Snapshot, new: Array) -> Analysed | None:
+        """The cache's part of some new rows, if that is quicker than analysing them."""
+        if base.count and not _is_many(len(new), base.count):
+            return None
+        found = cache.load(self.folder, base.settings)
+        covered = new[np.logical_and.accumulate(np.isin(new, found.numbers if found else []))]
+        self._cached_up_to = int(covered[-1]) if len(covered) else 0
+        return (found.lexicon, np.isin(found.numbers, covered)) if found and len(covered) else None
+
+    def _save_cache(self, snapshot: Snapshot) -> None:
+        numbers = snapshot.numbers
+        if _is_many(len(numbers) - int(numbers.searchsorted(self._cached_up_to)), len(numbers)):
+            cache.save(self.folder, snapshot.settings, cache.Cache(numbers, snapshot.lexicon))
+            self._cached_up_to = int(numbers[-1])
+
+    def _erase_deleted_text(self) -> None:
+        """Only rewriting the file is sure: `secure_delete` misses copies of rows that had moved."""
+        with closing(database.connect(self.folder)) as connection:
+            if connection.execute("SELECT 1 FROM removals LIMIT 1").fetchall():
+                # The blank entries stay until the end, in case this is interrupted.
+                with database.transaction(connection, write=True):
+                    connection.execute("UPDATE removals SET id = ''")
+                    connection.execute("UPDATE state SET horizon = last")
+                database.when_free(connection, "VACUUM")
+                database.when_free(connection, "DELETE FROM removals WHERE id = ''")
+                while not database.empty_log(connection):
+                    pass  # each try waits a second for other processes to finish reading
+            settings = tables.state(connection).settings or IndexSettings()
+            cache.keep_only(self.folder, settings, tables.numbers(connection))
 
     def _check_model(self, settings: IndexSettings) -> None:
         if settings.model != self._model:
@@ -174,42 +219,21 @@ class LocalStore(MemoryStore):
                 f"opened with {self._model!r}. Open it again with the new model."
             )
 
-    def _connection(self, role: str) -> sqlite3.Connection:
-        if role not in self._connections:
-            self._connections[role] = database.connect(self.folder)
-            if role == "writer":  # up to 64 MB, so that a large write does not thrash the id index
-                self._connections[role].execute("PRAGMA cache_size = -65536")
-        return self._connections[role]
+    def _disconnect(self) -> None:
+        if self._reader:
+            self._reader.close()
+        self._reader = self._data_version = None
 
     def _pause(self) -> None:
-        """SQLite forbids carrying a connection across a fork. They open again on demand."""
+        """SQLite forbids carrying a connection across a fork. It opens again on demand."""
         super()._pause()
         self._read_lock.acquire()
-        while self._connections:
-            self._connections.popitem()[1].close()
-        self._data_version = None
+        self._disconnect()
 
     def _resume(self) -> None:
         self._read_lock.release()
         super()._resume()
 
 
-def _rows_after(reader: sqlite3.Connection, number: int) -> Iterator[Row]:
-    query = "SELECT * FROM chunks WHERE number > ? ORDER BY number"
-    return map(Row._make, reader.execute(query, (number,)))
-
-
-def _with_gaps(rows: Iterable[Row], numbers: list[int]) -> Iterator[Row]:
-    """Put a gap where the cache has a row that has been deleted since."""
-    living = iter(rows)
-    row = next(living, None)
-    blank = bytes(len(row.vector)) if row and row.vector else None
-    for number in numbers:
-        if row and row.number == number:
-            yield row
-            row = next(living, None)
-        else:
-            yield Row(number, None, "", "{}", None, blank)
-    if row:
-        yield row
-        yield from living
+def _is_many(rows: int, total: int) -> bool:
+    return rows > max(_UNCACHED_ROWS, _UNCACHED_SHARE * total)
