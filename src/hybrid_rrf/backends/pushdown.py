@@ -1,7 +1,7 @@
 """Rewrite a filter into one that a database evaluates as we do."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import date
 from typing import Any
 
@@ -11,7 +11,6 @@ from hybrid_rrf.core.stored_nodes import OVERWRITTEN_KEYS
 from hybrid_rrf.core.translation import Dialect, translate
 
 SIGNS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
-_INTEGER = re.compile("0|-?[1-9][0-9]{0,18}")
 _OUR_DIALECT = Dialect(matches_in_lists=True, negation_keeps_missing=True)
 _UNSENDABLE = re.compile("[\0\ud800-\udfff]")
 _MOST_CONDITIONS = 1000  # a database limits the size of a query
@@ -21,11 +20,6 @@ _MICROSECONDS_A_DAY = 86_400_000_000
 def is_sendable(text: str) -> bool:
     """Whether a database takes the text. Most refuse NUL and lone surrogates."""
     return not _UNSENDABLE.search(text)
-
-
-def integers(ids: Iterable[str]) -> list[int]:
-    """Those of the ids that a column of 64-bit integers could hold."""
-    return [int(id_) for id_ in ids if _INTEGER.fullmatch(id_) and abs(int(id_)) < 2**63]
 
 
 def pushable(
