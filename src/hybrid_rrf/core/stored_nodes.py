@@ -1,7 +1,7 @@
 """LlamaIndex nodes as plain data, read and written without importing LlamaIndex."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS, Chunk, Metadata
@@ -20,8 +20,13 @@ def node_fields(node: Any) -> dict[str, Any] | None:
     return fields | {"python_class": type(node).__qualname__}
 
 
-def from_flat(id_: str, text: str | None, flat: Mapping[str, Any] | None) -> Chunk:
-    """Read a store's row, which may be a node that LlamaIndex flattened into metadata."""
+def from_flat(
+    id_: str, text: str | None, flat: Mapping[str, Any] | None, reserved: Container[str] = ()
+) -> Chunk:
+    """Read a store's row, which may be a node that LlamaIndex flattened into metadata.
+
+    `reserved` names the store's own fields, which were written over metadata keys of those names.
+    """
     if not flat or "_node_content" not in flat:
         return Chunk(id_, text or "", dict(flat or {}))
     content = json.loads(flat["_node_content"])
@@ -29,7 +34,8 @@ def from_flat(id_: str, text: str | None, flat: Mapping[str, Any] | None) -> Chu
     # The flat keys win: they are what the store filters on, and what other programs edit.
     metadata = {key: value for key, value in flat.items() if key not in _NODE_KEYS}
     for key, value in original.items():
-        if key in OVERWRITTEN_KEYS or (value is None and metadata.get(key, "") == ""):
+        is_lost = key in OVERWRITTEN_KEYS or key in reserved
+        if is_lost or (value is None and metadata.get(key, "") == ""):
             metadata[key] = value
     if text is None:
         text = content.get("text") or (content.get("text_resource") or {}).get("text")
