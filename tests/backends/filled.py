@@ -1,13 +1,16 @@
 """Helpers for tests that fill a real store with chunks whose vectors are given."""
 
 import uuid
+from dataclasses import replace
 
 import numpy as np
-from llama_index.core import VectorStoreIndex
+from langchain_core.documents import Document
+from langchain_core.embeddings import Embeddings
+from llama_index.core import StorageContext, VectorStoreIndex
 from llama_index.core.schema import NodeRelationship, RelatedNodeInfo, TextNode
 from support import WordEmbedding
 
-from hybrid_rrf.backends.contract import DIMENSION, QUERY
+from hybrid_rrf.backends.contract import CHUNKS, DIMENSION, QUERY
 from hybrid_rrf.core.arrays import unit
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filter_syntax import parse_filter
@@ -77,3 +80,42 @@ def check_arguments(backend, arguments, allowed):
         meaning = view.dialect.meaning(written)
         assert {chunk.id for chunk in stored if meaning.matches(chunk.fields)} == allowed
     return written is not None
+
+
+class Given(Embeddings):
+    """The vector of each chunk, and `QUERY` for any other text."""
+
+    def __init__(self, chunks):
+        self.vectors = {chunk.text: chunk.vector for chunk in chunks}
+
+    def embed_documents(self, texts):
+        return [self.embed_query(text) for text in texts]
+
+    def embed_query(self, text):
+        return self.vectors.get(text, QUERY).tolist()
+
+
+def documents_of(chunks):
+    return [Document(chunk.text, id=chunk.id, metadata=dict(chunk.metadata)) for chunk in chunks]
+
+
+def index_of(store, nodes):
+    """An index that is filled as LlamaIndex's tutorials fill it."""
+    storage = StorageContext.from_defaults(vector_store=store)
+    return VectorStoreIndex(list(nodes), storage_context=storage, embed_model=WordEmbedding())
+
+
+def numbered(numbers):
+    """The ids of some of the contract's chunks."""
+    return {CHUNKS[n].id for n in numbers}
+
+
+# The metrics disagree on vectors of unequal length.
+UNEQUAL = [replace(c, vector=c.vector * (0.5, 1, 3)[n % 3]) for n, c in enumerate(CHUNKS)]
+
+
+def check_metric(backend, own_order):
+    """The hits are the store's own, with the scores that the metric gives their vectors."""
+    ranking, exact = backend.nearest(QUERY, 9, None), backend.nearest_among(QUERY, 9, own_order)
+    assert list(ranking.ids) == list(exact.ids) == own_order[:9]
+    assert np.allclose(ranking.scores, exact.scores, atol=1e-4)

@@ -16,6 +16,7 @@ BACKENDS = {
     "llama_index.core.vector_stores.simple.SimpleVectorStore": "memory",
     "langchain_community.vectorstores.faiss.FAISS": "faiss",
     "llama_index.vector_stores.faiss.base.FaissVectorStore": "faiss",
+    "llama_index.vector_stores.faiss.map_store.FaissMapVectorStore": "faiss",
     "langchain_qdrant.qdrant.QdrantVectorStore": "qdrant",
     "llama_index.vector_stores.qdrant.base.QdrantVectorStore": "qdrant",
     "llama_index.vector_stores.lancedb.base.LanceDBVectorStore": "lancedb",

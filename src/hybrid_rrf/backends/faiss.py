@@ -1,0 +1,176 @@
+"""FAISS, in either framework. It holds only vectors, so we filter on the docstore beside it."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import faiss
+
+from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend
+from hybrid_rrf.core.arrays import Array, unit
+from hybrid_rrf.core.chunks import Chunk, to_chunk
+from hybrid_rrf.core.filters import Filter, passes
+from hybrid_rrf.core.legs import Ranking, Remote
+
+_OVERFETCH = 8  # under a filter: one deep search costs FAISS much less than two shallow ones
+_METRICS = {faiss.METRIC_L2: EUCLIDEAN, faiss.METRIC_INNER_PRODUCT: INNER_PRODUCT}
+
+
+class FaissBackend(Backend):
+    """FAISS knows a vector by its row, which each framework maps to an id."""
+
+    filters_slowly = True
+    restricting = frozenset({"filter"})
+    # LlamaIndex's store ignores node_ids, which `as_retriever` fills with the nodes of that moment.
+    harmless = frozenset({"fetch_k", "score_threshold", "node_ids"})
+
+    def __init__(self, store: Any, index: Any, nodes: Any) -> None:
+        self._store, self._index = store, index
+        self._docstore = (nodes or store).docstore
+        self._node_ids = nodes and nodes.index_struct.nodes_dict
+        self._row_names = getattr(store, "_faiss_id_to_node_id_map", None)  # FaissMapVectorStore's
+        self._rows = cache(self._number_rows)  # shared with the views that `restricted` makes
+        self.metric = COSINE if getattr(store, "_normalize_L2", 0) else _METRICS[index.metric_type]
+        self.embedding = getattr(store, "embeddings", None)
+
+    def nearest(self, vector: Array, count: int, where: Filter | None) -> Ranking:
+        ranking = self._search(unit(vector) if self.metric is COSINE else vector, count, where)
+        if (threshold := self.arguments.get("score_threshold")) is None:
+            return ranking
+        return ranking.first(sum(score >= self._score(threshold) for score in ranking.scores or ()))
+
+    def _search(self, vector: Array, count: int, where: Filter | None) -> Ranking:
+        index, test = self._index, self._test(where)
+        asked = min(count * _OVERFETCH if test else count, index.ntotal)
+        found: dict[str, float] = {}
+        while asked:
+            [values], [rows] = index.search(vector[None], asked, params=_reaching(index, asked))
+            found = {}
+            for row, value in zip(rows.tolist(), values.tolist(), strict=True):
+                if (id_ := self._id_at(row)) and (not test or test(id_)):
+                    found.setdefault(id_, self._score(value))
+                    if len(found) == count:
+                        break
+            if len(found) == count or (asked == index.ntotal and rows[-1] >= 0):
+                break
+            if asked == index.ntotal:  # a graph may have rows that no search reaches
+                return self.nearest_among(vector, count, list(filter(test, self._number_rows())))
+            asked = min(math.ceil(1.5 * asked * count / max(len(found), 1)), index.ntotal)
+        ids = sorted(found, key=lambda id_: (-found[id_], id_))
+        scores, kind = [found[id_] for id_ in ids], self.metric.name
+        return Ranking.stored(Remote(self.get), ids, scores, score_kind=kind, filtered=True)
+
+    def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
+        chunks = {id_: c for id_ in filter(self._test(None), ids) if (c := self._chunk(id_))}
+        if any(self._id_at(self._rows().get(id_, -1)) != id_ for id_ in chunks):
+            self._rows.cache_clear()
+        rows = self._rows()
+        for id_, chunk in chunks.items():
+            if id_ in rows:  # a docstore may hold more than the index, such as parents
+                chunk.vector = _vector(self._index, rows[id_]) if vectors else None
+                yield chunk
+
+    def scan(self, where: Filter | None = None, vectors: bool = False) -> Iterator[Chunk]:
+        return self.get(list(filter(self._test(where), self._number_rows())), vectors)
+
+    def written_filter(self) -> Filter | None:
+        """Only for equal texts: to this store True is 1, and a dotted key is no path."""
+        own = self.arguments["filter"]
+        pairs = own.items() if isinstance(own, dict) else [(".", None)]
+        is_plain = all("." not in key and isinstance(value, str) for key, value in pairs)
+        return super().written_filter() if is_plain else None
+
+    def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
+        if self._node_ids is not None or (test := self._test(where)) is None:
+            return {}
+        # The store filters only its first fetch_k hits, so these must hold enough that pass.
+        total, passing = self._index.ntotal, sum(map(test, self._number_rows()))
+        fetch_k = max(self.arguments.get("fetch_k", 1), total * 100 // max(passing, 100))
+        return {"filter": self._metadata_test(where), "fetch_k": fetch_k}
+
+    def version(self) -> Hashable:
+        # In LangChain, adding lengthens this dictionary and deleting replaces it. Its method stands
+        # for it, since methods are hashable, and equal only if they are bound to the same object.
+        ids = getattr(self._store, "index_to_docstore_id", None)
+        return None if ids is None else (ids.get, len(ids))
+
+    def _score(self, value: float) -> float:
+        return 1 - value / 2 if self._index.metric_type == faiss.METRIC_L2 else value
+
+    def _id_at(self, row: int) -> Any:
+        if self._node_ids is None:
+            return self._store.index_to_docstore_id.get(row)
+        return self._node_ids.get(str(row) if self._row_names is None else self._row_names.get(row))
+
+    def _number_rows(self) -> dict[str, int]:
+        rows = self._row_names or range(self._index.ntotal)
+        return {id_: row for row in rows if (id_ := self._id_at(row))}
+
+    def _chunk(self, id_: str) -> Chunk | None:
+        if self._node_ids is not None:
+            node = self._docstore.get_document(id_, raise_error=False)
+            return node and to_chunk(node)
+        found = self._docstore.search(id_)  # a message, if there is no such document
+        return None if isinstance(found, str) else Chunk(id_, found.page_content, found.metadata)
+
+    def _test(self, where: Filter | None) -> Callable[[str], bool] | None:
+        """Whether an id passes `where` and the leg's own filter. None if there is neither."""
+        docstore, test = self._docstore, self._metadata_test(where)
+        if test is None:
+            return None
+        if self._node_ids is None:
+            return lambda id_: not isinstance(d := docstore.search(id_), str) and test(d.metadata)
+
+        def test_node(id_: str) -> bool:
+            # Building a node takes many times as long as testing the record that it is built from.
+            node = (docstore._kvstore.get(id_, docstore._node_collection) or {}).get("__data__")
+            return node is not None and test(Chunk(id_, "", node["metadata"], node).fields)
+
+        return test_node
+
+    def _metadata_test(self, where: Filter | None) -> Callable[[Mapping[str, Any]], bool] | None:
+        if (own := self.arguments.get("filter")) is None:
+            return where.matches if where else None
+        own_test = self._store._create_filter_func(own)
+
+        def test(metadata: Mapping[str, Any]) -> bool:
+            try:
+                return bool(own_test(metadata)) and passes(where, metadata)
+            except TypeError:  # the store's $gt and the like raise on a missing key
+                if callable(own):
+                    raise
+                return False
+
+        return test
+
+
+def _reaching(index: Any, count: int) -> Any:
+    """Parameters under which an approximate index visits enough rows, and no fewer than it did."""
+    inner = faiss.downcast_index(index.index) if hasattr(index, "index") else index
+    parameters: Any = None
+    if isinstance(inner, faiss.IndexHNSW):
+        parameters = faiss.SearchParametersHNSW()
+        parameters.efSearch = max(inner.hnsw.efSearch, count)
+    elif isinstance(inner, faiss.IndexIVF):
+        parameters = faiss.SearchParametersIVF()
+        parameters.nprobe = max(inner.nprobe, math.ceil(2 * inner.nlist * count / inner.ntotal))
+    return parameters
+
+
+def _vector(index: Any, row: int) -> Any:
+    """An IVF index gives a range of rows, but a single one only after a map is added to it."""
+    is_ivf = faiss.try_extract_index_ivf(index) is not None
+    return index.reconstruct_n(row, 1)[0] if is_ivf else index.reconstruct(row)
+
+
+def attach(store: Any, index: Any) -> Backend | None:
+    """LlamaIndex's store holds no text, so it is served only together with its index."""
+    vectors = store.client if index else getattr(store, "index", None)
+    if vectors is None or vectors.metric_type not in _METRICS:
+        return None
+    # A map of ids gives vectors back only if it is an IndexIDMap2, and not over IVF.
+    is_map2 = isinstance(vectors, faiss.IndexIDMap2) and not faiss.try_extract_index_ivf(vectors)
+    return (
+        FaissBackend(store, vectors, index) if is_map2 or not hasattr(vectors, "id_map") else None
+    )
