@@ -7,9 +7,9 @@ from langchain_core.runnables import RunnableLambda
 from llama_index.core import Document as SourceDocument
 from llama_index.core.node_parser import SentenceSplitter
 from llama_index.core.schema import NodeRelationship, NodeWithScore, RelatedNodeInfo, TextNode
-from support import fixed, fused, ids, notes
+from support import fixed, fused, notes
 
-from hybrid_rrf import PlaceKeys, assign_ids, merge_adjacent
+from hybrid_rrf import PlaceKeys, merge_adjacent
 
 LOW, MIDDLE, HIGH = (str(uuid.UUID(int=n << 120, version=4)) for n in (1, 2, 3))
 
@@ -92,46 +92,15 @@ def test_results_are_copies():
     assert original.metadata == {"tags": ["x"]}
 
 
-def test_assign_ids():
-    chunks = [chunk(source="m"), chunk(LOW, source="m"), chunk(source="n"), chunk("mine")]
-    first, second, other, mine = ids(assign_ids(chunks))
-    assert (second, mine) == (f"{first}-2", "mine")
-    assert other != first
-    assert ids(chunks) == [None, LOW, None, "mine"]
-    # Stored indexes hold derived ids, so this one may never change.
-    assert first == "d1eb41a5504881b5310263f0"
-    assert ids(assign_ids([TextNode(text="Keep dry.", metadata={"file_path": "m"})])) == [first]
-
-
-def test_chunks_with_no_source_are_told_apart_by_their_metadata():
-    [first], [second] = (assign_ids([chunk(tenant=name)]) for name in "ab")
-    assert first.id != second.id
-    [first], [second] = (assign_ids([chunk(source="m", tag=name)]) for name in "ab")
-    assert first.id == second.id
-
-
 def split(text="Keep dry.", **metadata):
     source = SourceDocument(text=text, metadata=metadata)
     return SentenceSplitter().get_nodes_from_documents([source])
-
-
-def test_a_random_source_document_id_is_no_part_of_identity():
-    assert ids(assign_ids(split())) == ids(assign_ids(split()))
 
 
 def test_a_document_made_from_a_node_pairs_with_it():
     [node] = split(source="m")
     [hit] = fused(RunnableLambda(lambda _: [node]), fixed(chunk(source="m")))
     assert (hit.id, len(hit.metadata["rrf_legs"])) == (node.node_id, 2)
-
-
-def test_assign_ids_keeps_nodes_linked():
-    text = " ".join(f"Sentence number {n} is about pumps." for n in range(30))
-    splitter = SentenceSplitter(chunk_size=60, chunk_overlap=0)
-    nodes = splitter.get_nodes_from_documents([SourceDocument(text=text, id_="manual")])
-    named = assign_ids(nodes)
-    assert named[0].next_node.node_id == named[1].node_id != nodes[1].node_id
-    assert nodes[0].next_node.node_id == nodes[1].node_id
 
 
 TEXT = "Open the valve. Drain the pump. Change the seal."

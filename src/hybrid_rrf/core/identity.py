@@ -1,21 +1,32 @@
-"""What makes a chunk that chunk: its id, and failing that its place, text and metadata."""
+"""What makes a chunk that chunk: its id, and failing that its text, place and owner."""
 
 import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from hybrid_rrf.core.annotation import ANNOTATION_KEYS
 from hybrid_rrf.core.chunks import Chunk, Metadata, revised, to_chunk
-from hybrid_rrf.core.filters import Condition, Filter, Not, group, typed
-from hybrid_rrf.core.stored_nodes import from_flat
+from hybrid_rrf.core.filters import Condition, Filter, Not, group, look_up, typed
+from hybrid_rrf.core.unicode import repaired
 
 T = TypeVar("T")
 
 _UUID4 = re.compile(r"(?i)[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[89ab][\da-f]{3}-?[\da-f]{12}")
+# Ours are of version 8, which is free for custom layouts. Release 0.1 derived 24 hex digits.
+_DERIVED = re.compile(r"[\da-f]{8}-[\da-f]{4}-8bf5-a[\da-f]{3}-[\da-f]{12}|[\da-f]{24}(-\d+)?")
+_OWNERS = ("tenant", "user", "owner", "org", "organization", "workspace", "account", "customer")
+_OWNER_KEYS = (*(name + ending for name in _OWNERS for ending in ("", "_id", "Id")), "namespace")
+_VOLATILE = re.compile(
+    r"(?i)(file_?)?(size_?bytes|creation_?date|mod_?date|[acm]time|etag|total_pages)|file_?size"
+    r"|(file_|date_?|last_?)*(modified|accessed|updated|processed)(_?(date|time|at))?|lastmod"
+    r"|(loaded|fetched|crawled|indexed|ingested)_?at"
+)
+_PERMISSION = re.compile(r"(?i)group|role|acl|access|permi|allow|deny|visib|public|private|shared")
+_encode = json.JSONEncoder(default=str).encode
 
 
 class Place(NamedTuple):
@@ -29,24 +40,38 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class PlaceKeys:
-    """The metadata keys that hold each part of a place. The first one that is present counts."""
+    """The metadata keys that say where a chunk was cut from, and whose it is.
+
+    For each part of the place, the first key that is present counts. Of the owner's keys, all do.
+    """
 
     source: tuple[str, ...] = ("source", "file_path", "ref_doc_id")
     version: tuple[str, ...] = ("version",)
     page: tuple[str, ...] = ("page", "page_label")
     start: tuple[str, ...] = ("start_index", "start_char_idx")
+    owner: tuple[str, ...] = _OWNER_KEYS
 
     def __post_init__(self) -> None:
         for part, keys in vars(self).items():
             object.__setattr__(self, part, (keys,) if isinstance(keys, str) else tuple(keys))
 
+    @property
+    def parts(self) -> tuple[tuple[str, ...], ...]:
+        """The keys for each field of a `Place`."""
+        return self.source, self.version, self.page, self.start
+
     def of(self, fields: Metadata) -> Place:
         """Read a chunk's place from its fields."""
-        return Place(*(_first(fields, keys) for keys in vars(self).values()))
+        return Place(*(_first(fields, keys) for keys in self.parts))
 
     def source_of(self, fields: Metadata) -> Any:
         """Read a chunk's source alone."""
         return _first(fields, self.source)
+
+    def owner_of(self, fields: Metadata) -> Metadata:
+        """The owner's keys that a chunk has, with their values."""
+        present = (key for key in self.owner if key in fields or "." in key)
+        return {key: value for key in present if (value := look_up(fields, key)) is not None}
 
     def from_sources(self, sources: Iterable[Any]) -> Filter:
         """A filter for the chunks whose source, under whichever key, is one of these."""
@@ -61,29 +86,46 @@ class PlaceKeys:
 DEFAULT_PLACE_KEYS = PlaceKeys()
 
 
+class DerivedId(str):
+    """An id fresh from `assign_ids` or `with_ids`.
+
+    A user who passes an id means to overwrite that chunk. This type tells an index that nobody
+    chose the id, so an overwrite may be an accident. Pickles hold a plain string.
+    """
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+    def __deepcopy__(self, memo: Any) -> str:
+        return self
+
+
 def is_random(id_: str) -> bool:
     """Whether an id is a version 4 UUID, as frameworks give to chunks that have no id."""
     return _UUID4.fullmatch(id_) is not None
 
 
-def fingerprints(chunks: Sequence[Chunk], keys: PlaceKeys) -> list[str]:
-    """For each chunk, a digest of the text, the place and the user's other metadata.
+def is_derived(id_: str) -> bool:
+    """Whether an id has the form of those that we derive, or that release 0.1 did."""
+    return _DERIVED.fullmatch(id_) is not None
 
-    A node keeps its place apart from its metadata, so a document that was made from it has none.
-    Beside such a document, the node's fingerprint is taken without that place.
-    """
-    chunks = [
-        from_flat("", c.text, c.metadata) if "_node_content" in c.metadata else c for c in chunks
-    ]
-    prints = [_fingerprint(chunk, keys) for chunk in chunks]
-    bare = [c.node and _fingerprint(replace(c, node=None), keys) for c in chunks]
-    return [short if short in prints else full for short, full in zip(bare, prints, strict=True)]
+
+def is_volatile(key: Any) -> bool:
+    """Whether loaders change this metadata key from run to run, as they do a file's dates."""
+    return _VOLATILE.fullmatch(str(key)) is not None
+
+
+def fingerprint(chunk: Chunk, keys: PlaceKeys) -> str:
+    """A digest of a chunk's text, place and other metadata."""
+    return digest(chunk.text, place_as_text(chunk, keys), other_metadata(chunk, keys))
 
 
 def assign_ids(chunks: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -> list[T]:
-    """Copy chunks, giving each one whose id is missing or random an id from its place and text.
+    """Copy chunks, deriving an id from text, place and owner where it is missing or random.
 
-    Links between LlamaIndex nodes of the same call follow the new ids.
+    Links between LlamaIndex nodes of the same call follow the new ids, and so does `index_id`.
     """
     items = list(chunks)
     originals = [to_chunk(item) for item in items]
@@ -91,24 +133,71 @@ def assign_ids(chunks: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -> lis
     named = list(with_ids(unnamed, keys))
     renamed = {old.id: new.id for old, new in zip(originals, named, strict=True)}
     copies = [revised(item, chunk) for item, chunk in zip(items, named, strict=True)]
-    for copy in copies:
-        for links in getattr(to_chunk(copy).node, "relationships", {}).values():
+    for node in (to_chunk(copy).node for copy in copies):
+        for links in getattr(node, "relationships", {}).values():
             for link in links if isinstance(links, list) else [links]:
                 link.node_id = renamed.get(link.node_id, link.node_id)
+        if hasattr(node, "index_id"):
+            node.index_id = renamed.get(node.index_id, node.index_id)
     return copies
 
 
 def with_ids(chunks: Iterable[Chunk], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -> Iterator[Chunk]:
-    """Derive an id for each chunk that has none. Equal chunks are numbered in order."""
+    """Derive an id for each chunk that has none. Equal chunks are numbered in order.
+
+    Stored indexes hold these ids, so they must never change. The first group of digits covers
+    text and place, the groups up to the last add the owner, and the last adds the number.
+    """
     seen: Counter[str] = Counter()
     for chunk in chunks:
         if chunk.id is None:
-            place = _place(chunk, keys)
-            # With no source, only the metadata tells two tenants' equal texts apart.
-            id_ = _fingerprint(chunk, keys) if place[0] is None else _digest(chunk.text, place)
-            seen[id_] += 1
-            chunk = replace(chunk, id=id_ if seen[id_] == 1 else f"{id_}-{seen[id_]}")
+            content, owned = _digests(chunk, keys)
+            seen[owned] += 1
+            last = owned[12:] if seen[owned] == 1 else digest(owned, seen[owned])[12:]
+            id_ = DerivedId(f"{content[:8]}-{owned[:4]}-8bf5-a{owned[4:7]}-{last}")
+            chunk = Chunk(id_, chunk.text, chunk.metadata, chunk.node, chunk.vector)
         yield chunk
+
+
+def other_metadata(chunk: Chunk, keys: PlaceKeys) -> Metadata:
+    """The user's metadata, less the keys that give the place."""
+    rest = {k: v for k, v in chunk.metadata.items() if v is not None and k not in ANNOTATION_KEYS}
+    for names in keys.parts:
+        # Only the key that gave the place goes: a second one is the user's own data.
+        rest.pop(next((name for name in names if name in rest), ""), None)
+    return rest
+
+
+def place_as_text(chunk: Chunk, keys: PlaceKeys) -> list[str | None]:
+    """The parts of the place as text, since one framework's page is 3 where the other's is "3"."""
+    place = keys.of(chunk.fields)
+    if chunk.node and keys.source_of(chunk.metadata) is None and is_random(str(place.source)):
+        place = place._replace(source=None)  # LlamaIndex draws a new one on every run
+    return [None if part is None else str(_canonical(part)) for part in place]
+
+
+def digest(*parts: Any) -> str:
+    """24 hex digits that are equal for equal values, in whatever form a store hands them back."""
+    # Stored indexes hold ids made from this, so its output must never change.
+    return hashlib.sha256(_encode(_canonical(parts)).encode()).hexdigest()[:24]
+
+
+def _digests(chunk: Chunk, keys: PlaceKeys) -> tuple[str, str]:
+    """The digests that an id is made of: one without the owner, and one with."""
+    text, place = repaired(chunk.text), place_as_text(chunk, keys)
+    owner = keys.owner_of(chunk.metadata)
+    if place[0] is not None:
+        content = digest(text, place)
+        return content, digest(content, owner)
+    # With no source, only the metadata tells equal texts apart. Permissions are left out, or
+    # narrowing them would make a second chunk and leave the first one open to all.
+    labels = {
+        key: value
+        for key, value in other_metadata(chunk, keys).items()
+        if not (is_volatile(key) or _PERMISSION.search(str(key)))
+    }
+    content = digest(text, place, labels | owner)
+    return content, digest(content)
 
 
 def _first(fields: Metadata, keys: tuple[str, ...]) -> Any:
@@ -118,24 +207,10 @@ def _first(fields: Metadata, keys: tuple[str, ...]) -> Any:
     return None
 
 
-def _fingerprint(chunk: Chunk, keys: PlaceKeys) -> str:
-    rest = {k: v for k, v in chunk.metadata.items() if v is not None and k not in ANNOTATION_KEYS}
-    for names in vars(keys).values():
-        # Only the key that gave the place goes: a second one is the user's own data.
-        rest.pop(next((name for name in names if name in rest), ""), None)
-    return _digest(chunk.text, _place(chunk, keys), rest)
-
-
-def _place(chunk: Chunk, keys: PlaceKeys) -> list[str | None]:
-    """As text, since one framework's page is 3 where the other's is "3"."""
-    place = keys.of(chunk.fields)
-    if chunk.node and keys.source_of(chunk.metadata) is None and is_random(str(place.source)):
-        place = place._replace(source=None)  # LlamaIndex draws a new one on every run
-    return [None if part is None else str(_canonical(part)) for part in place]
-
-
 def _canonical(value: Any) -> Any:
     """Stores hand back 1.0 for 1, lists for tuples and keys in any order."""
+    if value is None or type(value) is str:
+        return value
     if isinstance(value, dict):
         return sorted((str(key), _canonical(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
@@ -144,8 +219,3 @@ def _canonical(value: Any) -> Any:
     if kind == "other":
         return str(value)
     return int(plain) if isinstance(plain, float) and plain.is_integer() else plain
-
-
-def _digest(*parts: Any) -> str:
-    # Stored indexes hold ids made from this, so its output must never change.
-    return hashlib.sha256(json.dumps(_canonical(parts), default=str).encode()).hexdigest()[:24]

@@ -46,7 +46,7 @@ def merge_adjacent(results: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -
 
 def _section(chunk: Chunk, keys: PlaceKeys) -> Any:
     """What tells apart the parts of a source whose offsets each start at 0, such as headings."""
-    skipped = {*ANNOTATION_KEYS, *(key for names in vars(keys).values() for key in names)}
+    skipped = {*ANNOTATION_KEYS, *(key for names in keys.parts for key in names)}
     labels = [
         (key, value)
         for key, value in chunk.metadata.items()

@@ -8,7 +8,7 @@ from typing import Any
 
 from hybrid_rrf.core.annotation import ANNOTATION_KEYS
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.identity import PlaceKeys, fingerprints, is_random
+from hybrid_rrf.core.identity import PlaceKeys, fingerprint, is_derived, is_random, is_volatile
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.plan import IdKey
 from hybrid_rrf.core.stored_nodes import from_flat
@@ -92,7 +92,9 @@ def _keyed(ranking: Ranking, id_key: IdKey, leg: str) -> Ranking:
 def _origin(id_: str | None, ranking: Ranking) -> int:
     if id_ is None:
         return _MISSING
-    return _MADE_UP if ranking.made_up_ids or is_random(id_) else _CHOSEN
+    if ranking.made_up_ids or is_random(id_):
+        return _MADE_UP
+    return _DERIVED if is_derived(id_) else _CHOSEN
 
 
 def _may_pair(rankings: Mapping[str, Ranking]) -> bool:
@@ -115,7 +117,7 @@ def _by_text(rankings: Mapping[str, Ranking], keys: PlaceKeys) -> Iterable[list[
     for name, ranking in rankings.items():
         for position, (id_, chunk) in enumerate(zip(ranking.ids, ranking.chunks(), strict=True)):
             if chunk is not None:
-                key = id_ or fingerprints([chunk], keys)[0]
+                key = id_ or fingerprint(chunk, keys)
                 new = _Candidate(key, _origin(id_, ranking), chunk)
                 texts[chunk.text].setdefault(key, new).positions[name].append(position)
     return (list(candidates.values()) for candidates in texts.values())
@@ -175,6 +177,7 @@ def _content(chunk: Chunk, keys: PlaceKeys) -> dict[Any, Any]:
         key: value
         for key, value in (chunk.metadata | place).items()
         if key not in _ADDED_KEYS and _plain(value) not in ("None", "nan", "")
+        if not is_volatile(key)
         if not (key in place and is_random(str(value)))  # LlamaIndex draws source ids at random
     }
 
