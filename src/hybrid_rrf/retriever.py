@@ -104,8 +104,9 @@ def split_options(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
 
 def _index_options(settings: dict[str, Any]) -> dict[str, Any]:
     """Take the arguments that are for the index out of those for the retriever."""
-    names = ("language", "k1", "b", "max_staleness")
-    return {name: settings.pop(name) for name in names if name in settings}
+    names = ("language", "k1", "b", "max_staleness", "search_metadata", "check_model")
+    taken = {name: settings.pop(name) for name in names if name in settings}
+    return taken | {"place_keys": settings.get("place_keys")}  # which is for both
 
 
 def _identities(retrievers: Any) -> Any:

@@ -158,7 +158,7 @@ def test_every_way_of_filtering_honours_the_distance_space(space):
 def test_forty_thousand_rows():
     collection, count = new_collection(), 40_000
     rows = ({"id": str(n), "text": f"row{n}x", "vector": [n % 200, n // 200]} for n in range(count))
-    HybridIndex.from_chroma(collection, word_vectors).upsert(rows)
+    HybridIndex.from_chroma(collection, word_vectors, check_model=False).upsert(rows)
     attached = HybridIndex.from_chroma(collection, None)
     lexical = attached.legs["lexical"]
     assert len(attached) == count

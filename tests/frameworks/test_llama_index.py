@@ -110,7 +110,8 @@ async def test_retriever_evaluator(hybrid):
 
 
 def test_from_nodes_with_the_real_model():
+    nodes = [node.model_copy(update={"excluded_embed_metadata_keys": ["team"]}) for node in NODES]
     retriever = HybridRRFRetriever.from_nodes(
-        NODES, LocalEmbedding(), similarity_top_k=1, filters={"team": "blue"}
+        nodes, LocalEmbedding(), similarity_top_k=1, filters={"team": "blue"}
     )
     assert ids(retriever.retrieve("a strap that drives the ventilator")) == ["c"]

@@ -109,7 +109,7 @@ def test_the_command_copies_an_index_without_its_model(opensearch, cluster_name,
     assert main(["copy", str(tmp_path), os.environ["HYBRID_RRF_OPENSEARCH_URL"], cluster_name]) == 0
     copied = HybridIndex.from_opensearch(opensearch, cluster_name, embedding := Counting())
     assert copied.search("fan belt").legs["semantic"][0] == "c"
-    assert embedding.calls == [["fan belt"]]
+    assert embedding.calls[1:] == [["fan belt"]]  # after one text that checks the model
 
 
 LONG = "x" * 300

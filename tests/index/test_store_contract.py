@@ -1,36 +1,27 @@
 """What every store must do."""
 
+from datetime import UTC, datetime, time
+from pathlib import Path
+from uuid import UUID
+
 import pytest
 from hypothesis import given, settings
 from langchain_core.documents import Document
 from llama_index.core.schema import NodeRelationship, RelatedNodeInfo, TextNode
 from support import (
     LISTS,
+    NESTED,
     SCALARS,
     Counting,
     P,
     filters,
     ids,
-    new_collection,
     varied_documents,
     word_vectors,
 )  # fmt: skip
 
 from hybrid_rrf import HybridIndex, HybridRRFRetriever
 from hybrid_rrf.core.filter_syntax import parse_filter
-
-
-@pytest.fixture(params=["memory", "local", "chroma", "chroma_server", "opensearch"])
-def open_index(request, tmp_path):
-    """Opens one and the same store each time that it is called."""
-    kind = request.param
-    if kind == "opensearch":
-        client, name = request.getfixturevalue(kind), request.getfixturevalue("cluster_name")
-        return lambda embedding: HybridIndex.from_opensearch(client, name, embedding, shards=4)
-    if kind.startswith("chroma"):
-        collection = new_collection(request.getfixturevalue(kind) if kind != "chroma" else None)
-        return lambda embedding: HybridIndex.from_chroma(collection, embedding)
-    return lambda embedding: HybridIndex(tmp_path if kind == "local" else None, embedding)
 
 
 @pytest.fixture
@@ -128,7 +119,6 @@ def test_given_vectors_empty_text_and_odd_ids(open_index):
         ({"id": "x", "text": "t", "vector": [float("nan")] * 32}, "NaN"),
         ({"id": "a", "text": "different"}, "Two different chunks"),
         ({"id": "x", "text": None}, "not a string"),
-        ({"id": "x", "text": "\ud800"}, "surrogate"),
         ({"id": "x", "text": "t", "team": "red"}, "inside 'metadata'"),
         ({"id": "x", "text": "t", "metadata": {"seen": {1, 2}}}, "'seen' holds a set"),
     ],
@@ -195,8 +185,69 @@ def test_each_leg_works_in_a_wrapper_and_copies_keep_their_vectors(index):
     assert copy.search("pump seal").legs == index.search("pump seal").legs
 
 
-def test_filters_mean_what_the_evaluator_says(open_index):
-    index, documents = open_index(word_vectors), varied_documents(SCALARS + LISTS)
+def test_dates_paths_and_uuids_are_stored_as_strings(open_index):
+    when, key = datetime(2024, 1, 31, 9, tzinfo=UTC), UUID(int=7)
+    given = {"at": when, "days": [when.date()], "hour": time(9), "path": Path("a.md"), "key": key}
+    index = open_index(word_vectors)
+    index.upsert([Document("pump", metadata=given)])
+    [hit] = index.search("pump", filter={"at": {"$gte": when}, "path": Path("a.md"), "key": key})
+    assert {name: hit.metadata[name] for name in given} == {
+        "at": "2024-01-31T09:00:00+00:00",
+        "days": ["2024-01-31"],
+        "hour": "09:00:00",
+        "path": "a.md",
+        "key": str(key),
+    }
+
+
+def test_broken_characters_are_taken(open_index):
+    index, names = open_index(word_vectors), ["caf\udce9", "caf\udce8"]
+    unnamed = Document("valve \ud83d", metadata={"source": "a.pdf", "title\ud800": "\ud83d"})
+    node = TextNode(id_="n", text="belt \ud83d", metadata={"title": "\ud83d"})
+    for _ in range(2):
+        index.upsert({"id": name, "text": "pump \ud800 \ud83d\ude00"} for name in names)
+        index.upsert([unnamed, node])
+    assert [index.search(word)[0].text for word in ("pump", "valve", "belt")] == [
+        "pump \ufffd \U0001f600",
+        "valve \ufffd",
+        "belt \ufffd",
+    ]
+    assert (len(index), index.delete(names[:1]), len(index.get(names))) == (4, 1, 1)
+
+
+def test_a_title_is_searched_and_embedded_but_not_returned(open_index):
+    index = open_index(embedding := Counting(), search_metadata=["title"])
+    titles, text = {"a": "Router AX-3000", "b": "Thermostat T-9"}, "Hold to reset."
+    index.upsert(Document(text, id=i, metadata={"title": t, "n": "x"}) for i, t in titles.items())
+    result = index.search("Thermostat T-9")
+    assert (result.legs, result[0].text) == ({"lexical": ["b"], "semantic": ["b", "a"]}, text)
+    index.upsert([Document(text, id="a", metadata={"title": "Boiler"})])
+    assert embedding.calls[-1] == [f"Boiler\n{text}"]
+    assert [index.search(word).legs["lexical"] for word in ("router", "boiler")] == [[], ["a"]]
+
+
+def test_a_node_is_searched_with_what_llama_index_would_embed(open_index):
+    nodes = [
+        TextNode(
+            id_=title,
+            text="Hold to reset.",
+            metadata={"title": title, "secret": "hidden"},
+            excluded_embed_metadata_keys=["secret"],
+            metadata_template="{key} = {value}",
+        )
+        for title in ("Router AX-3000", "Thermostat T-9")
+    ]
+    index = open_index(embedding := Counting())
+    index.upsert(nodes)
+    assert embedding.calls == [[node.get_content("embed") for node in nodes]]
+    result = index.search("reset Thermostat T-9")
+    assert [legs[0] for legs in result.legs.values()] == ["Thermostat T-9"] * 2
+    assert (result[0].text, index.search("hidden").legs["lexical"]) == ("Hold to reset.", [])
+
+
+def test_filters_mean_what_the_evaluator_says(open_index, store_kind):
+    nested = [] if store_kind.startswith("chroma") else NESTED  # Chroma cannot hold them
+    index, documents = open_index(word_vectors), varied_documents(SCALARS + LISTS + nested)
     index.upsert(documents)
     retriever = index.as_retriever(c=60, k=100)
 

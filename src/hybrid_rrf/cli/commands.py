@@ -82,7 +82,7 @@ def copy(arguments: Namespace) -> None:
 
     # No text is embedded, so the model is needed only by name.
     source = HybridIndex(arguments.path, None) if is_index(arguments.path) else _open(arguments)
-    settings = vars(source.settings).copy()
+    settings: dict[str, Any] = vars(source.settings) | {"check_model": False}
     model = settings.pop("model")
     user, password = os.environ.get("OPENSEARCH_USER"), os.environ.get("OPENSEARCH_PASSWORD", "")
     options: dict[str, Any] = {"http_auth": (user, password)} if user else {}

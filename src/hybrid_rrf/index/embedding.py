@@ -1,7 +1,8 @@
 """One face for every kind of embedding model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ import numpy as np
 from hybrid_rrf.core.arrays import Array, pages
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.index.local_model import DEFAULT_DIMENSION, DEFAULT_MODEL, LocalModel
-from hybrid_rrf.index.records import Staging, as_vector, check_dimension
+from hybrid_rrf.index.records import VECTOR_TYPE, Staging, as_vector, check_dimension
+from hybrid_rrf.index.searched_text import searched_text
 
 # The name under which an index remembers a model that it can load again by itself.
 LOCAL_PREFIX = "fastembed:"
 _PAGE = 256
+_MAX_UNWRITTEN = 100_000  # vectors kept for failed writes that nobody has tried again
 
 Embed = Callable[[list[str]], Any]
 
@@ -29,45 +32,71 @@ class Embedder:
     symmetric: bool | None = False
     batches_queries: bool = True
     dimension: int | None = None
+    search_metadata: Sequence[str] = ()
+    # Vectors that are paid for and not yet stored, by text. Trying a write again uses them.
+    _unwritten: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+
+    def documents(self, texts: list[str]) -> Array:
+        """A row for each passage."""
+        return self._run(self.embed_documents, texts)
 
     def query(self, text: str) -> Array:
         """A query's vector."""
-        return self._run(self.embed_queries, [text])[0]
+        vector: Array = self._run(self.embed_queries, [text])[0]
+        return vector
 
     def queries(self, texts: Sequence[str]) -> list[Array] | None:
         """The vectors of several queries, if the model can embed them together."""
         if self.batches_queries:
-            return self._run(self.embed_queries, list(texts))
+            return list(self._run(self.embed_queries, list(texts)))
         if self.symmetric is None:
             # Many models put an instruction before a query, and their interface does not say so.
             self.symmetric = False
-            [as_document] = self._run(self.embed_documents, [texts[0]])
+            [as_document] = self.documents([texts[0]])
             self.symmetric = np.allclose(as_document, self.query(texts[0]), atol=1e-4)
-        return self._run(self.embed_documents, list(texts)) if self.symmetric else None
+        return list(self.documents(list(texts))) if self.symmetric else None
 
-    def fill(self, chunks: Sequence[Chunk], progress: bool) -> None:
-        """Give a vector to each chunk that has none. Equal texts are embedded once."""
-        texts = list(dict.fromkeys(chunk.text for chunk in chunks if chunk.vector is None))
-        vectors: dict[str, Array] = {}
+    def fill(self, chunks: Sequence[Chunk], progress: bool) -> list[str]:
+        """Give a vector to each chunk that has none, and return the texts for `forget`."""
+        bare = [chunk for chunk in chunks if chunk.vector is None]
+        texts = [searched_text(chunk, self.search_metadata) for chunk in bare]
+        vectors = {text: self._unwritten.get(text) for text in texts}
+        if len(self._unwritten) > len(texts) + _MAX_UNWRITTEN:
+            self._unwritten.clear()
+        missing = [text for text, vector in vectors.items() if vector is None]
         staging = Staging()
-        for batch in (_with_progress if progress and len(texts) > _PAGE else pages)(texts, _PAGE):
-            embedded = map(staging.copy_of, self._run(self.embed_documents, batch))
-            vectors.update(zip(batch, embedded, strict=True))
-        expected = self.dimension or next(map(len, vectors.values()), None)
+        paged = _with_progress if progress and len(missing) > _PAGE else pages
+        for page in paged(missing, _PAGE):
+            embedded = dict(zip(page, staging.copy_of(self.documents(page)), strict=True))
+            vectors.update(embedded)
+            self._unwritten.update(embedded)
+        for chunk, text in zip(bare, texts, strict=True):
+            chunk.vector = vectors[text]
+        expected = self.dimension or next((len(c.vector) for c in [*bare[:1], *chunks[:1]]), None)
         for chunk in chunks:
-            if chunk.vector is None:
-                chunk.vector = vectors[chunk.text]
-            expected = expected or len(chunk.vector)
-            check_dimension(len(chunk.vector), expected, f"chunk {chunk.id!r}")
+            if len(chunk.vector) != expected:
+                check_dimension(len(chunk.vector), expected, f"chunk {chunk.id!r}")
+        return texts
 
-    def _run(self, embed: Embed, texts: list[str]) -> list[Array]:
+    def forget(self, texts: Sequence[str]) -> None:
+        """Let go of the vectors of texts that have been written."""
+        for text in texts:
+            self._unwritten.pop(text, None)
+
+    def _run(self, embed: Embed, texts: list[str]) -> Array:
         vectors = list(embed(texts))
         if len(vectors) != len(texts):
             raise ValueError(
                 f"The embedding {self.name!r} gave {len(vectors)} values for {len(texts)} texts. "
                 "It must take a list of texts and return one vector for each."
             )
-        return [as_vector(v, f"the text {t[:40]!r}") for t, v in zip(texts, vectors, strict=True)]
+        with suppress(TypeError, ValueError):
+            rows = np.asarray(vectors, VECTOR_TYPE)
+            if rows.ndim == 2 and rows.size and np.isfinite(rows).all():
+                return rows
+        for text, vector in zip(texts, vectors, strict=True):  # find the one to blame
+            as_vector(vector, f"the text {text[:40]!r}")
+        raise ValueError(f"The embedding {self.name!r} gave vectors of differing dimensions.")
 
 
 def to_embedder(model: Any) -> Embedder:

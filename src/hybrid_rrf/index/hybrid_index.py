@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 from hybrid_rrf.backends.registry import attached, backend_for, own_embedding
 from hybrid_rrf.core import pipeline
@@ -12,19 +13,23 @@ from hybrid_rrf.core.arrays import pages
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.errors import FilterError, StoreError, require
 from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Filter, group
-from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
+from hybrid_rrf.core.filters import Filter
+from hybrid_rrf.core.identity import PlaceKeys
 from hybrid_rrf.core.legs import Leg
 from hybrid_rrf.core.plan import Options, Plan
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.settings import unpack_settings
+from hybrid_rrf.core.unicode import encodable
 from hybrid_rrf.index.embedded.store import LocalStore
 from hybrid_rrf.index.embedding import LOCAL_PREFIX, Embedder, to_embedder
 from hybrid_rrf.index.legs import LexicalLeg, SemanticLeg
 from hybrid_rrf.index.local_model import DEFAULT_MODEL, check_name
 from hybrid_rrf.index.memory import MemoryStore
 from hybrid_rrf.index.mirror import MirrorStore
+from hybrid_rrf.index.model_check import ModelCheck
 from hybrid_rrf.index.records import checked
+from hybrid_rrf.index.replacement import FormerIds, Replacement
+from hybrid_rrf.index.searched_text import searched_text
 from hybrid_rrf.index.store import IndexSettings, Store
 
 if TYPE_CHECKING:
@@ -43,7 +48,10 @@ class HybridIndex:
             that the index was built with, and for a new index all-MiniLM-L6-v2.
         language, k1, b: The stemmer for Latin text, and BM25's constants. They are stored with
             the index; giving other values changes them.
-        reembed: If the index was built with another model, embed its chunks again with this one.
+        search_metadata: Metadata keys that are searched and embedded with the text. Stored too.
+        place_keys: The metadata keys that give a chunk's source and owner. Stored too.
+        check_model: Whether to check that the model reproduces stored and given vectors.
+        reembed: Embed every chunk again, with this model and this `search_metadata`.
     """
 
     def __init__(
@@ -54,13 +62,22 @@ class HybridIndex:
         language: str | None = None,
         k1: float | None = None,
         b: float | None = None,
+        search_metadata: Sequence[str] | None = None,
+        place_keys: PlaceKeys | None = None,
+        check_model: bool = True,
         reembed: bool = False,
     ) -> None:
-        store = MemoryStore() if path is None else LocalStore(Path(path))
-        if reembed and isinstance(store, LocalStore):
-            embedder = _choose_embedder(embedding, store.stored_settings())
-            store.reembed(embedder)
-        self._open(store, embedding, language=language, k1=k1, b=b)
+        self._open(
+            MemoryStore() if path is None else LocalStore(Path(path)),
+            embedding,
+            language=language,
+            k1=k1,
+            b=b,
+            search_metadata=search_metadata,
+            place_keys=place_keys,
+            check_model=check_model,
+            reembed=reembed,
+        )
 
     @classmethod
     def from_vector_store(
@@ -92,7 +109,7 @@ class HybridIndex:
         shards: int = 1,
         replicas: int = 1,
         reanalyze: bool = False,
-        **analysis: Any,
+        **options: Any,
     ) -> Self:
         """Keep the index on a cluster, through an `opensearchpy.OpenSearch` client.
 
@@ -102,7 +119,7 @@ class HybridIndex:
         from hybrid_rrf.index.opensearch.store import OpenSearchStore
 
         store = OpenSearchStore(client, name, shards, replicas, reanalyze)
-        return cls.__new__(cls)._open(store, embedding, **analysis)
+        return cls.__new__(cls)._open(store, embedding, **options)
 
     def upsert(
         self,
@@ -114,19 +131,22 @@ class HybridIndex:
     ) -> list[str]:
         """Store documents, nodes or records, replacing by id, and return their ids.
 
-        The same write removes any other chunk that passes the filter `replace`, or that comes
-        from one of the batch's sources if `replace_sources` is set.
+        The same write removes the other chunks that pass the filter `replace`. With
+        `replace_sources`, it removes only those that share a source and owner with the batch.
         """
-        chunks = checked(documents)
-        ids = cast("list[str]", [chunk.id for chunk in chunks])
-        filters = [] if replace is None else [_narrowing(replace, "replace")]
-        if replace_sources:
-            sources = (DEFAULT_PLACE_KEYS.source_of(chunk.fields) for chunk in chunks)
-            filters.append(DEFAULT_PLACE_KEYS.from_sources(sources))
-        replacing = group(False, filters) if filters else None
-        if self._embedder:
-            self._reuse_vectors(chunks, replacing)
-            self._embedder.fill(chunks, progress)
+        where = None if replace is None else _narrowing(replace, "replace")
+        keys = self.settings.place_keys
+        chunks = checked(documents, keys, self._store)
+        replacement = Replacement(
+            self._store, keys, self._former_ids, chunks, where, replace_sources
+        )
+        if self._embedder and chunks:
+            self._model_check.check_write(self._embedder, chunks)
+            self._reuse_vectors(chunks, replacement)
+            embedded = self._embedder.fill(chunks, progress)
+            self._store.write(chunks, replacement.ids)
+            self._embedder.forget(embedded)
+            self._model_check.written()
         elif self.settings.model and chunks:
             raise StoreError(
                 "This index has vectors, but was opened with embedding=None, so new chunks would "
@@ -135,8 +155,8 @@ class HybridIndex:
         else:
             for chunk in chunks:
                 chunk.vector = None
-        self._store.write(chunks, replacing)
-        return ids
+            self._store.write(chunks, replacement.ids)
+        return [str(chunk.id) for chunk in chunks]
 
     def delete(self, ids: Iterable[str] | None = None, filter: Any = None) -> int:
         """Remove the chunks that have one of the ids and pass the filter. Returns how many."""
@@ -165,6 +185,18 @@ class HybridIndex:
 
         return HybridRRFRetriever._over(self, settings)
 
+    def as_vector_store(self, **settings: Any) -> "langchain.HybridVectorStore":
+        """A LangChain vector store whose search is hybrid, under a retriever's settings."""
+        from hybrid_rrf.langchain import HybridVectorStore
+
+        return HybridVectorStore(self, **settings)
+
+    def as_llama_index_vector_store(self, **settings: Any) -> "llama_index.HybridVectorStore":
+        """A LlamaIndex vector store whose search is hybrid, under a retriever's settings."""
+        from hybrid_rrf.llama_index import HybridVectorStore
+
+        return HybridVectorStore(self, **settings)
+
     def as_document_index(self) -> "langchain.HybridDocumentIndex":
         """The index as a destination for LangChain's indexing API."""
         from hybrid_rrf.langchain import HybridDocumentIndex
@@ -173,8 +205,7 @@ class HybridIndex:
 
     def copy_to(self, target: "HybridIndex") -> int:
         """Upsert every chunk into another index, with its vector if the models are the same."""
-        same_model = target.settings.model == self.settings.model
-        chunks = self._store.find(vectors=same_model)
+        chunks = self._store.find(vectors=target._can_use_vectors_of(self))
         return sum(len(target.upsert(page)) for page in pages(chunks, _COPY_PAGE))
 
     def refresh(self) -> None:
@@ -200,33 +231,73 @@ class HybridIndex:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self, store: Store, embedding: Any, **analysis: Any) -> Self:
+    def _open(
+        self,
+        store: Store,
+        embedding: Any,
+        check_model: bool = True,
+        reembed: bool = False,
+        **given: Any,
+    ) -> Self:
         stored = store.stored_settings()
-        self._store, self._embedder = store, _choose_embedder(embedding, stored)
-        model = self._embedder.name if self._embedder else None
-        if stored and model and model != stored.model:
-            raise _other_model(stored, model)
-        if stored is None and isinstance(embedding, str):
+        changes = {name: value for name, value in given.items() if value is not None}
+        settings = replace(stored or IndexSettings(), **changes)
+        embedder = _choose_embedder(embedding, stored, settings.search_metadata)
+        model = embedder.name if embedder else None
+        self._model_check = ModelCheck(store, check_model)
+        if isinstance(embedding, str) and not (stored and stored.model == model):
             check_name(embedding)  # before the index remembers it
-        changes = {name: value for name, value in analysis.items() if value is not None}
-        self.settings = replace(stored or IndexSettings(model), **changes)
-        store.open(self.settings)
+        if stored is None:
+            settings = replace(settings, model=model)
+        elif reembed and isinstance(store, LocalStore):
+            store.reembed(embedder and replace(embedder))  # the copy takes its vectors with it
+            settings = replace(settings, model=model)
+        elif stored.model and stored.search_metadata != settings.search_metadata:
+            raise ValueError(
+                f"The index's vectors were made with search_metadata={list(stored.search_metadata)}"
+                ". To change that, pass reembed=True as well, or copy_to a new index."
+            )
+        elif embedder and model != stored.model:
+            if stored.model is None:
+                raise _other_model(stored, embedder.name)
+            # A wrapper, such as a cache, changes the name alone. Otherwise, fail early.
+            store.open(stored)
+            self._model_check.check_stored(embedder)
+        store.open(settings)
+
+        self._store, self._embedder, self.settings = store, embedder, settings
+        self._former_ids = FormerIds(store, settings.place_keys)
         self.legs: dict[str, Leg] = {"lexical": LexicalLeg(store)}
-        if self._embedder:
-            self.legs["semantic"] = SemanticLeg(store, self._embedder)
+        if embedder:
+            self.legs["semantic"] = SemanticLeg(store, embedder, self._model_check)
         self.plan = Plan(self.legs, Options(weights="auto"))
         return self
 
-    def _reuse_vectors(self, chunks: Sequence[Chunk], replacing: Filter | None) -> None:
+    def _subset(self, ids: Sequence[str]) -> "HybridIndex":
+        """Some chunks as an index in memory. Filters cannot name ids."""
+        options = {name: value for name, value in vars(self.settings).items() if name != "model"}
+        subset = HybridIndex(None, self._embedder, check_model=False, **options)
+        subset.upsert(self._store.find(ids, vectors=True))
+        return subset
+
+    def _can_use_vectors_of(self, source: "HybridIndex") -> bool:
+        if not self._embedder or self.settings.search_metadata != source.settings.search_metadata:
+            return False
+        if self._model_check.enabled:
+            return self._model_check.recognises(self._embedder, source._store)
+        return self.settings.model == source.settings.model
+
+    def _reuse_vectors(self, chunks: Sequence[Chunk], replacement: Replacement) -> None:
         """Text that is already stored, under its id or among the replaced, keeps its vector."""
         bare = [chunk for chunk in chunks if chunk.vector is None]
         if not bare:
             return
-        stored = list(self._store.find(cast("list[str]", [c.id for c in bare]), vectors=True))
-        stored += self._store.find(None, replacing, vectors=True) if replacing else []
-        vectors = {chunk.text: chunk.vector for chunk in stored}
-        for chunk in bare:
-            chunk.vector = vectors.get(chunk.text)
+        keys = self.settings.search_metadata
+        same_ids = self._store.find([str(chunk.id) for chunk in bare], vectors=True)
+        stored = chain(same_ids, replacement.replaced(vectors=True))
+        if vectors := {searched_text(chunk, keys): chunk.vector for chunk in stored}:
+            for chunk in bare:
+                chunk.vector = vectors.get(searched_text(chunk, keys))
 
 
 def with_auto_default(settings: dict[str, Any]) -> dict[str, Any]:
@@ -237,13 +308,17 @@ def with_auto_default(settings: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _choose_embedder(embedding: Any, stored: IndexSettings | None) -> Embedder | None:
+def _choose_embedder(
+    embedding: Any, stored: IndexSettings | None, search_metadata: Sequence[str]
+) -> Embedder | None:
     if embedding is ...:
         embedding = DEFAULT_MODEL if stored is None else stored.model
         if stored and stored.model and not stored.model.startswith(LOCAL_PREFIX):
             raise _other_model(stored, DEFAULT_MODEL)
         embedding = embedding and embedding.removeprefix(LOCAL_PREFIX)
-    return None if embedding is None else to_embedder(embedding)
+    if embedding is None:
+        return None
+    return replace(to_embedder(embedding), search_metadata=search_metadata)
 
 
 def _other_model(stored: IndexSettings, model: str) -> ValueError:
@@ -266,4 +341,6 @@ def _narrowing(source: Any, name: str) -> Filter:
 def _listed(ids: Iterable[str] | None) -> list[str] | None:
     if isinstance(ids, dict):
         raise TypeError("ids must be a list. Pass a filter by name: filter={...}.")
-    return None if ids is None else [ids] if isinstance(ids, str) else [str(id_) for id_ in ids]
+    if ids is None:
+        return None
+    return [encodable(str(id_)) for id_ in ([ids] if isinstance(ids, str) else ids)]

@@ -15,6 +15,7 @@ from hybrid_rrf.core.running import once
 from hybrid_rrf.core.weighing import lexical_trust
 from hybrid_rrf.index.embedding import Embedder
 from hybrid_rrf.index.memory import MemoryStore
+from hybrid_rrf.index.model_check import ModelCheck
 from hybrid_rrf.index.records import as_vector
 from hybrid_rrf.index.store import Store, View
 from hybrid_rrf.index.trust import Literacy
@@ -69,16 +70,16 @@ class SemanticLeg(IndexLeg):
 
     name = "semantic"
 
-    def __init__(self, store: Store, embedder: Embedder) -> None:
+    def __init__(self, store: Store, embedder: Embedder, model_check: ModelCheck) -> None:
         super().__init__(store)
-        self.embedder = embedder
+        self.embedder, self.model_check = embedder, model_check
         self._literacy = Literacy(store)
         self._batch_vectors: Mapping[str, Array] = {}
 
     def search(self, request: Request) -> Ranking:
         if not request.query.strip() and getattr(request.bundle, "embedding", None) is None:
             return Ranking.of([], [])
-        vector = once((self, request.query), lambda: request.vector(self._embed))
+        vector = once((self, request.query), lambda: request.vector(self.embed))
         view = self._view()
         ranking = view.semantic(as_vector(vector, "the query"), request)
         return replace(ranking, confidence=self._literacy.trust(script_of(request.query), view))
@@ -87,10 +88,13 @@ class SemanticLeg(IndexLeg):
         return bool(self._batch_vectors) and super().only_computes()  # embedding may be remote
 
     def for_batch(self, queries: Sequence[str]) -> Leg:
+        self.model_check.check_stored(self.embedder)
         leg, vectors = copy.copy(self), self.embedder.queries(queries)
         leg._batch_vectors = dict(zip(queries, vectors or (), strict=False))
         return leg
 
-    def _embed(self, text: str) -> Array:
+    def embed(self, text: str) -> Array:
+        """A query's vector, by the model that made the store's."""
+        self.model_check.check_stored(self.embedder)
         vector = self._batch_vectors.get(text)
         return self.embedder.query(text) if vector is None else vector

@@ -10,7 +10,7 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.index.records import Row, check_dimension
 from hybrid_rrf.index.snapshot import Snapshot
-from hybrid_rrf.index.store import IndexSettings
+from hybrid_rrf.index.store import IndexSettings, Replacing
 
 
 class MemoryStore:
@@ -37,12 +37,12 @@ class MemoryStore:
         snapshot = self.view()
         return snapshot.chunks(snapshot.select(ids, where), vectors)
 
-    def write(self, chunks: list[Chunk], replacing: Filter | None) -> None:
+    def write(self, chunks: list[Chunk], replacing: Replacing | None) -> None:
         rows = [Row.of(chunk) for chunk in chunks]
         with self._transaction() as before:
             if rows and rows[0].vector is not None:
                 check_dimension(len(rows[0].vector), before.dimension, f"chunk {rows[0].id!r}")
-            old = before.table.ids_of(before.select(None, replacing)) if replacing else []
+            old = replacing() if replacing else []
             removed = set(old).difference(row.id for row in rows)
             rows = [row for row in rows if not before.holds(row)]
             if rows or removed:

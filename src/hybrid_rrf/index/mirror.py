@@ -25,7 +25,7 @@ from hybrid_rrf.index.masks import Mask
 from hybrid_rrf.index.memory import MemoryStore
 from hybrid_rrf.index.records import check_dimension
 from hybrid_rrf.index.snapshot import Snapshot
-from hybrid_rrf.index.store import IndexSettings
+from hybrid_rrf.index.store import IndexSettings, Replacing
 
 # By default the mirror may be 5 s old, or 20 times the time that catching up takes.
 _LEAST_STALENESS, _STALENESS_PER_READ = 5.0, 20
@@ -83,7 +83,7 @@ class MirrorStore:
         chunks = backend.scan(where, vectors) if ids is None else backend.get(ids, vectors)
         return (chunk for chunk in chunks if passes(where, chunk.fields))
 
-    def write(self, chunks: list[Chunk], replacing: Filter | None) -> None:
+    def write(self, chunks: list[Chunk], replacing: Replacing | None) -> None:
         if chunks and chunks[0].vector is None:
             raise StoreError("The store needs a vector for every chunk. Pass embedding= to write.")
         with self._lock:
@@ -92,7 +92,7 @@ class MirrorStore:
                     len(chunks[0].vector), len(stored.vector), f"chunk {chunks[0].id!r}"
                 )
             written = _ids(chunks)
-            old = set(_ids(self.find(None, replacing)) if replacing else ()).difference(written)
+            old = set(replacing() if replacing else ()).difference(written)
             self.backend.upsert(chunks)  # first, so that a failure loses nothing
             self.backend.delete(list(old))
             self._copy([*written, *old])

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from datetime import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +10,16 @@ import numpy as np
 from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.filters import typed
-from hybrid_rrf.core.identity import with_ids
+from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys, with_ids
 from hybrid_rrf.core.stored_nodes import node_fields
+from hybrid_rrf.core.unicode import encodable, repaired
 
 MAX_TEXT_LENGTH = 10_000_000
 MAX_METADATA_NESTING = 64
 VECTOR_TYPE = np.dtype("<f4")
 
 _FIRST_BLOCK_ROWS, _BLOCK_BYTES = 64, 40_000_000
+_JSON_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _decode = json.JSONDecoder().raw_decode  # `loads` takes twice as long, to look for spaces
@@ -49,19 +52,17 @@ class Staging:
         self._block: Array = np.empty((0, 0), VECTOR_TYPE)
         self._used = 0
 
-    def copy_of(self, vector: Array) -> Array:
-        """A copy of a vector, in a block."""
-        if self._used == len(self._block) or len(vector) != self._block.shape[1]:
-            rows = (
-                _BLOCK_BYTES // vector.nbytes + 1
-                if self._used >= _FIRST_BLOCK_ROWS
-                else _FIRST_BLOCK_ROWS
-            )
-            self._block, self._used = np.empty((rows, len(vector)), VECTOR_TYPE), 0
-        row: Array = self._block[self._used]
-        row[:] = vector
-        self._used += 1
-        return row
+    def copy_of(self, rows: Array) -> Array:
+        """A copy of some vectors, in a block."""
+        count, size = rows.shape
+        if self._used + count > len(self._block) or size != self._block.shape[1]:
+            is_large = self._used + count > _FIRST_BLOCK_ROWS
+            room = count + _BLOCK_BYTES // rows[0].nbytes if is_large else _FIRST_BLOCK_ROWS
+            self._block, self._used = np.empty((room, size), VECTOR_TYPE), 0
+        copy = self._block[self._used : self._used + count]
+        copy[:] = rows
+        self._used += count
+        return copy
 
 
 def decode(id_: str | None, text: str, metadata: str, node: str | None) -> Chunk:
@@ -69,13 +70,16 @@ def decode(id_: str | None, text: str, metadata: str, node: str | None) -> Chunk
     return Chunk(id_, text, _decode(metadata)[0], node and _decode(node)[0])
 
 
-def checked(documents: Iterable[Any]) -> list[Chunk]:
-    """Storable copies of the documents, each once, each with an id."""
+def checked(
+    documents: Iterable[Any], keys: PlaceKeys = DEFAULT_PLACE_KEYS, store: object = None
+) -> list[Chunk]:
+    """Copies of the documents that `store` can hold, each once, each with an id."""
     if isinstance(documents, str | Mapping) or hasattr(documents, "metadata"):
         raise TypeError("Give a list or other iterable of chunks, such as [document].")
     chunks: dict[str | None, Chunk] = {}
     staging = Staging()
-    for chunk in with_ids(_storable(to_chunk(d), at, staging) for at, d in enumerate(documents)):
+    copies = (_storable(to_chunk(d), at, staging, store) for at, d in enumerate(documents))
+    for chunk in with_ids(copies, keys):
         first = chunks.setdefault(chunk.id, chunk)
         if first is not chunk and (
             first != chunk or not np.array_equal(first.vector, chunk.vector)
@@ -109,40 +113,44 @@ def check_dimension(size: int, expected: int | None, owner: str) -> None:
         )
 
 
-def _storable(chunk: Chunk, position: int, staging: Staging) -> Chunk:
+def _storable(chunk: Chunk, position: int, staging: Staging, store: object) -> Chunk:
     name = f"chunk {chunk.id!r}" if chunk.id else f"chunk number {position + 1}"
     try:
         if not isinstance(chunk.text, str):
             raise ValueError(f"its text is a {type(chunk.text).__name__}, not a string")
         if len(chunk.text) > MAX_TEXT_LENGTH:
             raise ValueError(f"it has over {MAX_TEXT_LENGTH:,} characters. Split it into chunks")
-        if not isinstance(chunk.metadata, Mapping):
+        if not isinstance(chunk.metadata, (dict, Mapping)):  # dict is much quicker to test for
             raise ValueError("its metadata is not a dictionary")
-        for text in (chunk.text, chunk.id or ""):
-            text.encode()  # refuses half of a surrogate pair
         metadata = _plain(chunk.metadata, "metadata", 0)
     except ValueError as error:
         raise ValueError(f"Cannot store {name}: {error}. Nothing was written.") from None
-    vector = None if chunk.vector is None else staging.copy_of(as_vector(chunk.vector, name))
-    return Chunk(chunk.id, chunk.text, metadata, node_fields(chunk.node), vector)
+    vector = (
+        None if chunk.vector is None else staging.copy_of(as_vector(chunk.vector, name)[None])[0]
+    )
+    node = node_fields(chunk.node, store)
+    return Chunk(encodable(chunk.id), repaired(chunk.text), metadata, node, vector)
 
 
 def _plain(value: Any, key: str, level: int) -> Any:
-    """A copy in JSON's types. What JSON would give back changed is refused, tuples aside."""
-    if type(value) in (str, int):
+    """A copy in JSON's types. Tuples become lists, and dates, paths and UUIDs strings."""
+    if type(value) in _JSON_SCALARS:
         return value
     if level > MAX_METADATA_NESTING:
         raise ValueError(f"its metadata nests over {MAX_METADATA_NESTING} levels. Flatten it")
-    if isinstance(value, Mapping):
-        if not all(isinstance(name, str) for name in value):
-            raise ValueError(f"{key!r} has a key that is not a string. Convert it with str()")
-        return {name: _plain(item, name, level + 1) for name, item in value.items()}
+    if isinstance(value, (dict, Mapping)):
+        copy = {}
+        for name, item in value.items():
+            if not isinstance(name, str):
+                raise ValueError(f"{key!r} has a key that is not a string. Convert it with str()")
+            copy[name] = item if type(item) in _JSON_SCALARS else _plain(item, name, level + 1)
+        return copy
     if isinstance(value, list | tuple):
         return [_plain(item, key, level + 1) for item in value]
-    kind, plain = typed(value)
+    kind, plain = typed(value.isoformat() if isinstance(value, time) else value)
     if kind == "other" or not isinstance(plain, str | int | float | None):
         raise ValueError(
             f"its metadata key {key!r} holds a {type(value).__name__}. Use strings, numbers, "
-            "booleans, None, lists and dictionaries; write a date with isoformat()"
+            "booleans, None, dates, paths, UUIDs, lists and dictionaries"
         )
     return plain

@@ -178,7 +178,8 @@ class Snapshot:
                 vectors = vectors.reserve(size + count - vectors.size, block.shape[1]).plus(block)
         lexicon = self.lexicon.plus_rows_of(*analysed) if analysed else self.lexicon
         new = Snapshot(self.settings)
-        new.lexicon = lexicon.plus(table.texts[len(lexicon.lengths) :], self.analyzer)
+        texts = table.searched_texts(len(lexicon.lengths), self.settings.search_metadata)
+        new.lexicon = lexicon.plus(texts, self.analyzer)
         new.table, new.vectors = table, vectors.coded()
         new.alive = np.concatenate([self.alive, np.ones(count, bool)])
         return new

@@ -1,15 +1,19 @@
 """What an index needs from a store. One contract suite holds every store to it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import Filter
+from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
 from hybrid_rrf.core.legs import ChunkSource, Ranking, Request
 from hybrid_rrf.core.settings import is_number
 from hybrid_rrf.lexical.analysis import Analyzer
+
+# Gives the ids of the chunks that a write replaces. It reads the store, and may refuse the write.
+Replacing = Callable[[], Iterable[str]]
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,20 @@ class IndexSettings:
     language: str = "english"
     k1: float = 1.2
     b: float = 0.75
+    search_metadata: tuple[str, ...] = ()
+    place_keys: PlaceKeys = DEFAULT_PLACE_KEYS
 
     def __post_init__(self) -> None:
+        # JSON gives lists and dictionaries back.
+        keys = self.search_metadata
+        keys = (keys,) if isinstance(keys, str) else tuple(keys)
+        object.__setattr__(self, "search_metadata", keys)
+        if isinstance(self.place_keys, dict):
+            object.__setattr__(self, "place_keys", PlaceKeys(**self.place_keys))
+        if not isinstance(self.place_keys, PlaceKeys):
+            raise TypeError(f"place_keys must be a PlaceKeys, not {self.place_keys!r}.")
+        if not all(isinstance(key, str) for key in keys):
+            raise ValueError(f"search_metadata must be a list of metadata keys, not {keys!r}.")
         Analyzer(self.language)
         if not (is_number(self.k1) and self.k1 >= 0):
             raise ValueError(f"k1 must be a number from 0 up, not {self.k1!r}.")
@@ -62,8 +78,8 @@ class Store(Protocol):
     ) -> Iterator[Chunk]:
         """The chunks that have one of the ids and pass the filter. None restricts nothing."""
 
-    def write(self, chunks: list[Chunk], replacing: Filter | None) -> None:
-        """Store chunks by id, and remove any others that pass `replacing`. May empty the list."""
+    def write(self, chunks: list[Chunk], replacing: Replacing | None) -> None:
+        """Store chunks by id, and remove the others that `replacing` names just before that."""
 
     def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
         """Remove what `find` would give, and return how many that was."""

@@ -8,6 +8,7 @@ from typing import Any
 from hybrid_rrf.core.chunks import Chunk, Metadata
 from hybrid_rrf.index.masks import Column
 from hybrid_rrf.index.records import Row, decode
+from hybrid_rrf.index.searched_text import searched_text
 
 _ROW_BYTES = 2000  # a vector, and what Python adds
 
@@ -84,6 +85,15 @@ class Table:
             self._nodes[at],
             None,
         )
+
+    def searched_texts(self, start: int, search_metadata: Sequence[str]) -> list[str]:
+        """The texts by which the rows from `start` on are found."""
+        return [
+            searched_text(self.chunk(at), search_metadata)
+            if search_metadata or self._nodes[at]
+            else self.texts[at]
+            for at in range(start, len(self.texts))
+        ]
 
     def chunk(self, at: int) -> Chunk:
         """A row as a new chunk."""

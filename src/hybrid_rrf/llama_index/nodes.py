@@ -6,40 +6,42 @@ from typing import Any
 from llama_index.core.schema import BaseNode, NodeWithScore, TextNode
 
 from hybrid_rrf.core.annotation import ANNOTATION_KEYS
-from hybrid_rrf.core.chunks import revised_node
+from hybrid_rrf.core.chunks import Chunk, revised_node
 from hybrid_rrf.core.results import Hit
+from hybrid_rrf.core.stored_nodes import live_object
 
 _HIDDEN_FROM_MODEL = [key for key in ANNOTATION_KEYS if key != "rrf_notice"]
 
 
 def to_node(hit: Hit) -> NodeWithScore:
     """A node of its original class. The model sees the notice alone, and embeddings nothing."""
-    node: BaseNode
-    if hit.node is None:
-        node = TextNode(
-            id_=hit.id,
-            text=hit.text,
-            metadata=hit.metadata,
-            excluded_llm_metadata_keys=_HIDDEN_FROM_MODEL,
-            excluded_embed_metadata_keys=ANNOTATION_KEYS,
-        )
-        return NodeWithScore(node=node, score=hit.score)
-    if isinstance(hit.node, dict):
-        fields: dict[str, Any] = hit.node | {"id_": hit.id, "metadata": hit.metadata}
-        kind = _node_class(fields.pop("python_class", None), fields.pop("class_name", None))
-        if "text" in kind.model_fields:
-            node = kind(**fields, text=hit.text)
-        else:
-            node = kind(**fields)
-            node.set_content(hit.text)
-    else:
-        node = revised_node(hit.node, hit.id, hit.text, hit.metadata)
+    node = stored_node(hit)
     for excluded, keys in (
         (node.excluded_llm_metadata_keys, _HIDDEN_FROM_MODEL),
         (node.excluded_embed_metadata_keys, ANNOTATION_KEYS),
     ):
         excluded += [key for key in keys if key not in excluded]
     return NodeWithScore(node=node, score=hit.score)
+
+
+def stored_node(chunk: Chunk) -> BaseNode:
+    """A chunk as the node that it was, or else as a `TextNode`."""
+    node: BaseNode
+    if chunk.node is None:
+        node = TextNode(id_=chunk.id, text=chunk.text, metadata=chunk.metadata)
+    elif not isinstance(chunk.node, dict):
+        node = revised_node(chunk.node, chunk.id, chunk.text, chunk.metadata)
+    else:
+        fields: dict[str, Any] = chunk.node | {"id_": chunk.id, "metadata": chunk.metadata}
+        kind = _node_class(fields.pop("python_class", None), fields.pop("class_name", None))
+        if "text" in kind.model_fields:
+            node = kind.from_dict(fields, text=chunk.text)
+        else:
+            node = kind.from_dict(fields)
+            node.set_content(chunk.text)
+        if (target := live_object(fields)) is not None:
+            node = node.model_copy(update={"obj": target})
+    return node
 
 
 @cache

@@ -76,4 +76,5 @@ def keep_only(folder: Path, settings: IndexSettings, living: Array) -> None:
 
 
 def _signature(settings: IndexSettings) -> str:
-    return f"{signature()}/{unicodedata.unidata_version}/{settings.language}"
+    analysis = f"{signature()}/{unicodedata.unidata_version}/{settings.language}"
+    return f"{analysis}/{settings.search_metadata}"

@@ -7,7 +7,7 @@ rewritten from its text and metadata before any search is answered.
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk
@@ -19,7 +19,8 @@ from hybrid_rrf.index.opensearch.cluster import Cluster, ClusterError
 from hybrid_rrf.index.opensearch.filter_terms import Json
 from hybrid_rrf.index.opensearch.view import OpenSearchView
 from hybrid_rrf.index.records import check_dimension
-from hybrid_rrf.index.store import IndexSettings
+from hybrid_rrf.index.searched_text import searched_text
+from hybrid_rrf.index.store import IndexSettings, Replacing
 from hybrid_rrf.lexical import analysis
 
 _RECHECK_SECONDS = 60  # how soon other programs' writes can change a verdict on the model
@@ -51,6 +52,7 @@ class OpenSearchStore:
 
     def open(self, settings: IndexSettings) -> None:
         self.analyzer = analysis.Analyzer(settings.language)
+        self._search_metadata = settings.search_metadata
         self._analysis = {
             "format": schema.FORMAT_VERSION,
             "analysis": analysis.VERSION,
@@ -58,13 +60,17 @@ class OpenSearchStore:
         }
         if not self.meta:
             self._create(settings, knn=settings.model is not None)
-        if (stored := self.stored_settings()) != settings:
+        stored = self.stored_settings()
+        if stored and replace(stored, place_keys=settings.place_keys) != settings:
             raise StoreError(
                 f"{self.cluster.name!r} was made with {stored}, which cannot change in place. "
                 f"Open a new index with {settings}, and copy_to it."
             )
+        if stored != settings:
+            self._write_meta({"settings": asdict(settings)})
         # It covers the settings, as `_reindex` may bring documents from an index with others.
-        self._signature = repr([*self._analysis.values(), settings.language, self.meta["knn"]])
+        made_by = [settings.language, self.meta["knn"], *settings.search_metadata]
+        self._signature = repr([*self._analysis.values(), *made_by])
         if self._reanalyze:
             self._write_meta(self._analysis)
         with suppress(StoreError):  # `get` and `copy_to` need no terms, and a search tries again
@@ -80,17 +86,17 @@ class OpenSearchStore:
         chunks = (schema.to_chunk(document["_source"]) for document in documents)
         return (chunk for chunk in chunks if passes(where, chunk.fields))
 
-    def write(self, chunks: list[Chunk], replacing: Filter | None) -> None:
+    def write(self, chunks: list[Chunk], replacing: Replacing | None) -> None:
         self._require_analysis()
         if chunks and chunks[0].vector is not None:
             size = len(chunks[0].vector)
             check_dimension(size, self.dimension(), f"chunk {chunks[0].id!r}")
             self._write_meta({"dimension": size})
-        old = {str(chunk.id) for chunk in self.find(None, replacing)} if replacing else set()
+        old = set(replacing()) if replacing else set()
         self._writes += 1
         self.cluster.bulk(map(self._index_action, chunks))
         # Last, so that a failure loses nothing.
-        self.delete(list(old - {chunk.id for chunk in chunks}), replacing)
+        self.delete(list(old - {chunk.id for chunk in chunks}), None)
 
     def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
         def action(source: Json) -> Json | None:
@@ -109,6 +115,10 @@ class OpenSearchStore:
 
     def close(self) -> None:
         pass
+
+    def terms_of(self, chunk: Chunk) -> list[str]:
+        """The terms by which a chunk is found."""
+        return self.analyzer.document(searched_text(chunk, self._search_metadata))
 
     def dimension(self) -> int | None:
         """The size of the vectors, or None until some program has stored one."""
@@ -153,7 +163,7 @@ class OpenSearchStore:
         return self.cluster.scan({"bool": {"should": either}}, fields)
 
     def _index_action(self, chunk: Chunk) -> Json:
-        terms = self.analyzer.document(chunk.text)
+        terms = self.terms_of(chunk)
         document = schema.to_document(chunk, terms, self._signature, self.meta["knn"])
         return {"_id": schema.document_id(str(chunk.id)), "_source": document}
 

@@ -37,9 +37,7 @@ class OpenSearchView(Remote):
         if len(set(terms)) > schema.MAX_QUERY_TERMS:
             ranking.notes = [*ranking.notes, _SHORTENED]
         best = ranking.load(range(min(1, len(ranking.ids))))
-        return ranking, {
-            term for chunk in best if chunk for term in self.analyzer.document(chunk.text)
-        }
+        return ranking, {term for chunk in best if chunk for term in self._store.terms_of(chunk)}
 
     def semantic(self, vector: Array, request: Request) -> Ranking:
         dimension, knn = self._store.dimension(), self._store.meta["knn"]

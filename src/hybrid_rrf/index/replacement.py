@@ -1,0 +1,161 @@
+"""Which stored chunks an upsert replaces, and when it must be refused instead."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.filters import Condition, Filter, all_of, passes, typed
+from hybrid_rrf.core.identity import (
+    DerivedId,
+    PlaceKeys,
+    digest,
+    fingerprint,
+    is_derived,
+    is_volatile,
+    other_metadata,
+    place_as_text,
+)
+from hybrid_rrf.core.unicode import encodable
+from hybrid_rrf.index.store import Store
+
+# How many of a derived id's first characters cover its text and place, and its owner as well.
+_CONTENT, _CONTENT_AND_OWNER = 8, 23
+_UUID_LENGTH = 36
+_LARGE_BATCH = 1000
+
+
+class FormerIds:
+    """Finds the ids that chunks were given by release 0.1, or before their owner's key was named.
+
+    Such an id starts like today's. To find it, each source's stored chunks are read once.
+    """
+
+    def __init__(self, store: Store, keys: PlaceKeys) -> None:
+        self._store, self._keys = store, keys
+        self._read_sources: set[str] = set()
+        self._ids: dict[tuple[str, str], set[str]] = defaultdict(set)
+
+    def of(self, chunks: Sequence[Chunk]) -> list[list[str]]:
+        """For each chunk with a derived id, other ids under which it may be stored."""
+        sources = [place_as_text(chunk, self._keys)[0] for chunk in chunks]
+        self._read({s: c for s, c in zip(sources, chunks, strict=True) if s is not None})
+        found, seen = [], Counter[str]()
+        for source, chunk in zip(sources, chunks, strict=True):
+            if source is None:  # there is no source to read, but the old id can be worked out
+                old = fingerprint(chunk, self._keys)
+                seen[old] += 1
+                found.append([old if seen[old] == 1 else f"{old}-{seen[old]}"])
+            else:
+                current = str(chunk.id)[:_CONTENT_AND_OWNER]
+                alike = self._ids.get(self._key(chunk), ())
+                found.append(sorted(id_ for id_ in alike if not id_.startswith(current)))
+        return found
+
+    def _read(self, by_source: dict[str, Chunk]) -> None:
+        if unread := by_source.keys() - self._read_sources:
+            sources = (self._keys.source_of(by_source[name].fields) for name in unread)
+            for stored in self._store.find(None, self._keys.from_sources(sources)):
+                if is_derived(str(stored.id)):
+                    self._ids[self._key(stored)].add(str(stored.id))
+            self._read_sources |= unread
+
+    def _key(self, chunk: Chunk) -> tuple[str, str]:
+        return str(chunk.id)[:_CONTENT], digest(self._keys.owner_of(chunk.metadata))
+
+
+@dataclass
+class Replacement:
+    """One upsert's claim on the store: `where` is its `replace`, and narrows `replace_sources`."""
+
+    store: Store
+    keys: PlaceKeys
+    former_ids: FormerIds
+    chunks: list[Chunk]
+    where: Filter | None
+    replace_sources: bool
+
+    def __post_init__(self) -> None:
+        self._unchosen = {chunk.id for chunk in self.chunks if isinstance(chunk.id, DerivedId)}
+        self._derived = []
+        for chunk in self.chunks:
+            chunk.id = str(chunk.id)  # whoever passes a stored id back has chosen it
+            if len(chunk.id) == _UUID_LENGTH and is_derived(chunk.id):
+                self._derived.append(chunk)
+
+    def ids(self) -> list[str]:
+        """The ids of the `replaced` chunks."""
+        return [str(chunk.id) for chunk in self.replaced()]
+
+    def replaced(self, vectors: bool = False) -> Iterator[Chunk]:
+        """The stored chunks that go, other than those that the user named by id."""
+        if len(self._derived) > _LARGE_BATCH and next(self.store.find(), None) is None:
+            return  # a first load, which need not look for each chunk
+        if self._derived:
+            yield from self._earlier_copies(vectors)
+        if self.replace_sources:
+            yield from self._of_same_sources(vectors)
+        elif self.where is not None:
+            yield from self.store.find(None, self.where, vectors)
+
+    def _of_same_sources(self, vectors: bool) -> Iterator[Chunk]:
+        """The filter only saves reading: it cannot say that a chunk has no other owner."""
+        sources = self.keys.from_sources(self.keys.source_of(c.fields) for c in self.chunks)
+        owners = [self.keys.owner_of(chunk.metadata) for chunk in self.chunks]
+        shared = [
+            Condition(key, "$in", frozenset(typed(owner[key]) for owner in owners))
+            for key in self.keys.owner
+            if all(isinstance(owner.get(key), str | int) for owner in owners)
+        ]
+        batch = set(map(self._source_and_owner, self.chunks))
+        found = self.store.find(None, all_of(sources, self.where, *shared), vectors)
+        return (chunk for chunk in found if self._source_and_owner(chunk) in batch)
+
+    def _source_and_owner(self, chunk: Chunk) -> str:
+        return digest(self.keys.source_of(chunk.fields), self.keys.owner_of(chunk.metadata))
+
+    def _earlier_copies(self, vectors: bool) -> Iterator[Chunk]:
+        """What is stored of the chunks whose ids are derived, under those ids or former ones."""
+        found = self.store.find([str(chunk.id) for chunk in self._derived], vectors=vectors)
+        stored = {chunk.id: chunk for chunk in found}
+        for chunk in self._derived:
+            if chunk.id in stored:
+                self._check_overwrite(stored[chunk.id], chunk)
+                yield stored[chunk.id]
+
+        new = [chunk for chunk in self._derived if chunk.id not in stored]
+        former_ids = self.former_ids.of(new)
+        found = self.store.find([id_ for ids in former_ids for id_ in ids], vectors=vectors)
+        stored = {chunk.id: chunk for chunk in found}
+        # Copies with equal metadata are taken first, so that the order of a batch cannot matter.
+        edited = []
+        for chunk, ids in zip(new, former_ids, strict=True):
+            copies = [stored[i] for i in ids if i in stored and stored[i].text == chunk.text]
+            same = [copy for copy in copies if not self._differences(copy, chunk)]
+            yield from (stored.pop(copy.id) for copy in same[:1])
+            edited += [] if same else [(copy, chunk) for copy in copies]
+        for copy, chunk in edited:
+            if copy.id in stored and chunk.id in self._unchosen:
+                self._check_overwrite(copy, chunk)
+                yield copy
+
+    def _check_overwrite(self, stored: Chunk, chunk: Chunk) -> None:
+        asked = self.replace_sources or self.where is not None
+        if chunk.id not in self._unchosen or (asked and passes(self.where, stored.fields)):
+            return
+        if keys := self._differences(stored, chunk):
+            owner = [*self.keys.owner_of(chunk.metadata), keys[0]]
+            raise ValueError(
+                f"The chunk {chunk.text[:40]!r} has no id of its own, and would overwrite one "
+                f"with the same text and place whose metadata differs in {keys}. If this is an "
+                "edit, upsert its whole source with replace_sources=True. If the two have "
+                "different owners, name the owner's key when you open the index, as in "
+                f"place_keys=PlaceKeys(owner={owner}). Nothing was written."
+            )
+
+    def _differences(self, stored: Chunk, chunk: Chunk) -> list[str]:
+        if stored.metadata == chunk.metadata:
+            return []
+        old, new = (encodable(other_metadata(c, self.keys)) for c in (stored, chunk))
+        keys = (key for key in old | new if not is_volatile(key))
+        return sorted(key for key in keys if digest(old.get(key)) != digest(new.get(key)))
