@@ -6,11 +6,13 @@ from hybrid_rrf.langchain.indexing import HybridDocumentIndex
 from hybrid_rrf.langchain.prompts import DOCUMENT_PROMPT, create_search_tool
 from hybrid_rrf.langchain.rank_bm25 import RankBM25Retriever
 from hybrid_rrf.langchain.retriever import HybridRRFRetriever
+from hybrid_rrf.langchain.vector_store import HybridVectorStore
 
 __all__ = [
     "DOCUMENT_PROMPT",
     "HybridDocumentIndex",
     "HybridRRFRetriever",
+    "HybridVectorStore",
     "LocalEmbeddings",
     "RankBM25Retriever",
     "create_search_tool",

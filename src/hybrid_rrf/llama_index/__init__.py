@@ -6,5 +6,6 @@ require("llama_index.core", "llama-index")
 
 from hybrid_rrf.llama_index.embeddings import LocalEmbedding  # noqa: E402
 from hybrid_rrf.llama_index.retriever import HybridRRFRetriever  # noqa: E402
+from hybrid_rrf.llama_index.vector_store import HybridVectorStore  # noqa: E402
 
-__all__ = ["HybridRRFRetriever", "LocalEmbedding"]
+__all__ = ["HybridRRFRetriever", "HybridVectorStore", "LocalEmbedding"]

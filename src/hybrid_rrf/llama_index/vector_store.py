@@ -1,0 +1,121 @@
+"""A HybridIndex as a LlamaIndex vector store."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from llama_index.core.bridge.pydantic import PrivateAttr
+from llama_index.core.schema import BaseNode, QueryBundle
+from llama_index.core.vector_stores.types import (
+    BasePydanticVectorStore,
+    MetadataFilters,
+    VectorStoreQuery,
+    VectorStoreQueryResult,
+)
+
+from hybrid_rrf.core import pipeline
+from hybrid_rrf.core.arrays import unit
+from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.core.filters import all_of
+from hybrid_rrf.core.plan import Plan
+from hybrid_rrf.core.threads import off_loop
+from hybrid_rrf.index.hybrid_index import HybridIndex
+from hybrid_rrf.index.legs import SemanticLeg
+from hybrid_rrf.index.records import as_vector
+from hybrid_rrf.llama_index.nodes import stored_node, to_node
+
+_HYBRID_MODES, _LEXICAL_MODES = ("default", "hybrid", "semantic_hybrid"), ("text_search", "sparse")
+# Cosines to our own vector for a query: the same model's, and that of the query's mean with
+# other texts, as HyDE makes it.
+_SAME_MODEL, _RELATED = 0.95, 0.7
+
+
+class HybridVectorStore(BasePydanticVectorStore):
+    """What `HybridIndex.as_llama_index_vector_store()` gives. Its default mode is hybrid."""
+
+    stores_text: bool = True
+
+    _index: HybridIndex = PrivateAttr()
+    _plan: Plan = PrivateAttr()
+    _knows_model: bool = PrivateAttr(default=False)
+
+    def __init__(self, index: HybridIndex, **settings: Any) -> None:
+        super().__init__(stores_text=True, is_embedding_query="semantic" in index.legs)
+        self._index, self._plan = index, index.as_llama_index_retriever(**settings).plan
+
+    @property
+    def client(self) -> HybridIndex:
+        """The index."""
+        return self._index
+
+    def add(self, nodes: Sequence[BaseNode], **options: Any) -> list[str]:
+        """Upsert nodes. `options`, such as `replace_sources`, are those of `upsert`."""
+        known = {name: options[name] for name in ("replace", "replace_sources") if name in options}
+        self._index.upsert(nodes, progress=False, **known)
+        return [node.node_id for node in nodes]
+
+    def delete(self, ref_doc_id: str, **_: Any) -> None:
+        """Remove a document's nodes, and the document itself if it was stored whole."""
+        self._index.delete(filter={"ref_doc_id": ref_doc_id})
+        self._index.delete([ref_doc_id], {"ref_doc_id": {"$exists": False}})
+
+    def delete_nodes(
+        self, node_ids: list[str] | None = None, filters: MetadataFilters | None = None, **_: Any
+    ) -> None:
+        self._index.delete(node_ids, filters)
+
+    def clear(self) -> None:
+        self._index.delete(str(chunk.id) for chunk in self._index)
+
+    def get_nodes(
+        self, node_ids: list[str] | None = None, filters: MetadataFilters | None = None
+    ) -> list[BaseNode]:
+        return list(map(stored_node, self._index.get(node_ids, filters)))
+
+    def query(self, query: VectorStoreQuery, **unknown: Any) -> VectorStoreQueryResult:
+        if unknown:  # they may be meant to restrict the search
+            raise TypeError(f"Unknown vector_store_kwargs {sorted(unknown)}. Use filters=.")
+        documents = {"ref_doc_id": {"$in": query.doc_ids}} if query.doc_ids else None
+        where = all_of(parse_filter(query.filters), parse_filter(documents))
+        text = query.query_str or ""
+        bundle = QueryBundle(text, embedding=self._vector_for(query))
+        hits = pipeline.search(
+            self._plan_for(query), text, query.similarity_top_k, where, bundle=bundle
+        )
+        nodes = [to_node(hit).node for hit in hits]
+        return VectorStoreQueryResult(nodes, [hit.score for hit in hits], [hit.id for hit in hits])
+
+    # LlamaIndex's own async methods would block the event loop.
+
+    async def async_add(self, nodes: Sequence[BaseNode], **options: Any) -> list[str]:
+        return await off_loop(partial(self.add, nodes, **options))
+
+    async def adelete(self, ref_doc_id: str, **_: Any) -> None:
+        await off_loop(partial(self.delete, ref_doc_id))
+
+    async def aquery(self, query: VectorStoreQuery, **unknown: Any) -> VectorStoreQueryResult:
+        return await off_loop(partial(self.query, query, **unknown))
+
+    def _plan_for(self, query: VectorStoreQuery) -> Plan:
+        modes, plan = (*_HYBRID_MODES, *_LEXICAL_MODES), self._plan
+        if query.mode not in modes:
+            raise ValueError(f"The query mode {query.mode} is not one of {modes}.")
+        if query.node_ids:  # as a retriever that names no nodes passes []
+            plan = Plan(self._index._subset(query.node_ids).legs, plan.options)
+        alpha = 0 if query.mode in _LEXICAL_MODES else query.alpha
+        if alpha is None or "semantic" not in plan.legs:
+            return plan
+        return plan.with_settings(replace(plan.settings, weights=[1 - alpha, alpha]))
+
+    def _vector_for(self, query: VectorStoreQuery) -> list[float] | None:
+        """The caller's vector, unless its `embed_model` is another model than the index's."""
+        given, leg = query.query_embedding, self._index.legs.get("semantic")
+        if given is None or self._knows_model or not query.query_str:
+            return given
+        if not (isinstance(leg, SemanticLeg) and leg.model_check.enabled):
+            return given
+        ours, theirs = unit(leg.embed(query.query_str)), unit(as_vector(given, "the query"))
+        cosine = ours @ theirs if len(ours) == len(theirs) else 0
+        self._knows_model = bool(cosine >= _SAME_MODEL)
+        return given if cosine >= _RELATED else list(ours.tolist())
