@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 from hybrid_rrf.adapters import named_legs
+from hybrid_rrf.adapters.rerankers import as_reranker
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.capabilities import Refreshes, offering
 from hybrid_rrf.core.legs import Leg
@@ -47,6 +48,7 @@ class HybridRetriever(Options):
     def plan(self) -> Plan:
         """The legs and the options as they are now."""
         options = Options(**{name: getattr(self, name) for name in OPTION_NAMES})
+        options.rerank = None if self.rerank is None else as_reranker(self.rerank)
         return Plan(self._legs(), options)
 
     def search(self, query: str, k: int | None = None, filter: Any = None) -> SearchResult:

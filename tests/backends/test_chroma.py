@@ -7,8 +7,11 @@ from langchain_chroma import Chroma
 from llama_index.core import StorageContext, VectorStoreIndex
 from llama_index.core.schema import NodeRelationship, RelatedNodeInfo, TextNode
 from llama_index.vector_stores.chroma import ChromaVectorStore
+from store_suite import StoreSuite, nodes_of
 from support import (
+    LISTS,
     QUIET,
+    SCALARS,
     P,
     WordEmbedding,
     WordEmbeddings,
@@ -20,6 +23,9 @@ from support import (
 
 from hybrid_rrf import HybridIndex, HybridRRFRetriever, llama_index
 from hybrid_rrf.adapters import Request
+from hybrid_rrf.backends import backend_for
+from hybrid_rrf.backends.contract import CHUNKS, BackendContract
+from hybrid_rrf.langchain import RankBM25Retriever
 
 LINKS = {NodeRelationship.SOURCE: RelatedNodeInfo(node_id="manual")}
 
@@ -163,3 +169,85 @@ def test_forty_thousand_rows():
     lexical = attached.legs["lexical"]
     assert len(attached) == count
     assert all(lexical.search(Request(f"row{n}x", 1)).ids == [str(n)] for n in range(count))
+
+
+class TestLangChain(BackendContract, StoreSuite):
+    values = SCALARS + LISTS
+
+    def fill(self, documents):
+        store = Chroma(new_name(), WordEmbeddings(), client=chromadb.EphemeralClient(QUIET))
+        store.add_documents(documents)
+        return store
+
+    @pytest.fixture
+    def backend(self):
+        backend = backend_for(new_collection())
+        backend.upsert(CHUNKS)
+        return backend
+
+
+class TestLlamaIndex(StoreSuite):
+    values = SCALARS
+
+    def fill(self, documents):
+        storage = StorageContext.from_defaults(vector_store=ChromaVectorStore(new_collection()))
+        return VectorStoreIndex(
+            nodes_of(documents), storage_context=storage, embed_model=WordEmbedding()
+        )
+
+
+@pytest.mark.parametrize("cuts_silently", [False, True])
+def test_the_quotas_of_chroma_cloud(monkeypatch, cuts_silently):
+    """A stand-in: a local collection that keeps to the documented quotas."""
+    collection = new_collection()
+
+    def within_quotas(method):
+        def call(**arguments):
+            for name in ("limit", "n_results") if cuts_silently else ():
+                if name in arguments:
+                    arguments[name] = min(arguments[name], 300)
+            asked = [arguments.get("limit", 0), arguments.get("n_results", 0)]
+            predicates = str(arguments.get("where")).count("{'n'")
+            if max(*asked, len(arguments.get("ids", ()))) > 300 or predicates > 8:
+                raise chromadb.errors.QuotaError("Quota exceeded")
+            return method(**arguments)
+
+        return call
+
+    for name in ("get", "query", "upsert", "delete"):
+        monkeypatch.setattr(collection, name, within_quotas(getattr(collection, name)))
+    rows = [{"id": str(n), "text": f"pump part{n}", "metadata": {"n": n}} for n in range(700)]
+    HybridIndex.from_chroma(collection, word_vectors).upsert(rows)
+    index = HybridIndex.from_vector_store(collection, word_vectors)
+    assert len(index) == 700
+    assert [len(found) for found in index.search("pump", 400).legs.values()] == [400, 400]
+    assert len(index.search("pump", 50, {"n": {"$in": list(range(20))}})) == 20
+    assert index.delete(filter={"n": {"$lt": 500}}) == 500
+
+
+def test_a_range_finds_lists_in_a_large_collection():
+    collection = new_collection()
+    rows = [{"id": str(n), "text": "", "metadata": {"n": n, "m": n}} for n in range(2100)]
+    rows[0]["metadata"]["n"] = [0, 5000]
+    HybridIndex.from_chroma(collection, word_vectors).upsert(rows)
+    store = Chroma(collection.name, WordEmbeddings(), client=chromadb.EphemeralClient(QUIET))
+    retriever = HybridRRFRetriever([store.as_retriever()])
+    assert set(ids(retriever.invoke("q", filter={"n": {"$gt": 2098}}))) == {"0", "2099"}
+    assert ids(retriever.invoke("q", filter={"m": {"$gt": 2098}})) == ["2099"]
+
+
+def test_a_legs_own_filter_keeps_chromas_meaning_on_lists():
+    documents = [*P, P[0].model_copy(update={"id": "d", "metadata": {"team": ["red"]}})]
+    store = TestLangChain().fill(documents)
+    bm25, own = RankBM25Retriever.from_documents(documents), {"filter": {"team": "red"}}
+    assert ids(
+        HybridRRFRetriever([bm25, store.as_retriever(search_kwargs=own)]).invoke("pump")
+    ) == ["a"]
+    assert ids(HybridRRFRetriever([bm25, store.as_retriever()], **own).invoke("pump")) == ["a", "d"]
+
+
+def test_refresh_reaches_a_nested_retriever(collection):
+    inner = HybridRRFRetriever.from_chroma(collection, word_vectors, max_staleness=3600)
+    collection.add(ids=["d"], documents=["oil filter"], embeddings=word_vectors(["oil filter"]))
+    HybridRRFRetriever([inner.with_config(tags=["inner"])]).refresh()
+    assert inner.search("oil").legs["lexical"] == ["d"]

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from datetime import UTC, date, datetime
 from pathlib import Path
 
@@ -162,3 +163,23 @@ def test_a_copy_with_a_failing_value_rules_the_id_out_everywhere():
 def test_a_copy_that_lacks_the_key_loses_only_its_own_vote():
     [hit] = fused(fixed(P[0]), fixed(Document("pump seal", id="a")), filter={"team": "red"})
     assert list(hit.metadata["rrf_legs"]) == ["Fixed_1"]
+
+
+@pytest.mark.parametrize(
+    ("where", "allowed"),
+    [
+        (None, False),
+        ({"n": 1}, False),
+        ({"team": {"$ne": "red"}}, False),
+        ({"team": {"$gte": ""}}, False),
+        ({"$or": [{"team": "red"}, {"n": 1}]}, False),
+        ({"$not": {"team": "red"}}, False),
+        ({"team": "red", "n": {"$ne": 1}}, True),
+        ({"team": {"$in": []}}, True),
+        ({"$or": [{"team": "red", "n": 1}, {"team": "blue"}]}, True),
+    ],
+)
+def test_a_required_filter(where, allowed):
+    retriever = HybridRRFRetriever([fixed(*P)], require_filter=["team"])
+    with nullcontext() if allowed else pytest.raises(FilterError, match="requires a filter on"):
+        retriever.invoke("q", filter=where)

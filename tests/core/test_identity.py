@@ -60,6 +60,28 @@ def test_pairs_keep_the_smaller_id():
     assert votes([chunk(HIGH)], [chunk(LOW)], [chunk()]) == {LOW: 3}
 
 
+def test_a_stores_own_id_and_added_keys_do_not_keep_a_chunk_apart():
+    stored = chunk(LOW, team="red", _id=LOW, price=9.989999771, score=0.3)
+    assert votes([chunk("a", team="red", price=9.99, ratio=float("nan"), score=9)], [stored]) == {
+        "a": 2
+    }
+    assert votes([chunk("a", team="blue")], [stored]) == {"a": 1, LOW: 1}
+
+
+def test_two_spellings_of_a_uuid_are_one_id():
+    chosen = uuid.uuid5(uuid.NAMESPACE_URL, "a")
+    assert list(votes([chunk(chosen.hex)], [chunk(str(chosen))]).values()) == [2]
+
+
+def test_twins_that_stay_apart_are_never_silent():
+    assert [
+        "looks like the same chunk" in notes(hit)
+        for hit in fused(fixed(chunk("a")), fixed(chunk("b")))
+    ] == [True, True]
+    both = fixed(chunk("a"), chunk("b"))
+    assert fused(both, both).all_notes() == []
+
+
 def test_random_ids_that_a_leg_tells_apart_stay_apart():
     assert votes([chunk(LOW), chunk(HIGH)], [chunk(LOW), chunk(HIGH)]) == {LOW: 2, HIGH: 2}
     assert votes([chunk(LOW), chunk(HIGH)], [chunk(MIDDLE)]) == {LOW: 1, MIDDLE: 1, HIGH: 1}

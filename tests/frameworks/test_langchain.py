@@ -1,13 +1,19 @@
 import json
 
 import pytest
-from langchain_classic.retrievers import ContextualCompressionRetriever, EnsembleRetriever
+from langchain.agents import create_agent
+from langchain_classic.retrievers import (
+    ContextualCompressionRetriever,
+    EnsembleRetriever,
+    MultiQueryRetriever,
+)
 from langchain_classic.retrievers.document_compressors import CrossEncoderReranker, EmbeddingsFilter
 from langchain_classic.retrievers.document_compressors.cross_encoder import BaseCrossEncoder
 from langchain_core.documents import Document
 from langchain_core.indexing import InMemoryRecordManager, index
-from langchain_core.language_models import ParrotFakeChatModel
+from langchain_core.language_models import FakeListLLM, GenericFakeChatModel, ParrotFakeChatModel
 from langchain_core.load import dumpd, load
+from langchain_core.messages import AIMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate, format_document
 from langchain_core.runnables import ConfigurableField, RunnableLambda, RunnablePassthrough
@@ -16,7 +22,7 @@ from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_tests.integration_tests import RetrieversIntegrationTests
 from support import Counting, P, WordEmbeddings, fixed, ids, word_vectors
 
-from hybrid_rrf import NOTICE, HybridIndex, HybridRRFRetriever, StoreError
+from hybrid_rrf import NOTICE, FilterError, HybridIndex, HybridRRFRetriever, StoreError
 from hybrid_rrf.langchain import (
     DOCUMENT_PROMPT,
     RankBM25Retriever,
@@ -189,3 +195,90 @@ def test_a_deep_copy_searches_the_same_index():
     copied = HybridRRFRetriever(legs).model_copy(deep=True)
     index.upsert([{"id": "new", "text": "belt"}])
     assert ids(copied.invoke("belt")) == ["c", "new"]
+
+
+class Shouting(HybridRRFRetriever):
+    def _get_relevant_documents(self, query, *, run_manager):
+        found = super()._get_relevant_documents(query, run_manager=run_manager)
+        return [Document(d.page_content.upper()) for d in found]
+
+
+class Searching(HybridRRFRetriever):
+    def _get_relevant_documents(self, query, *, run_manager, shout=True):
+        return [Document(hit.text.upper()) for hit in self.search(query)]
+
+
+@pytest.mark.parametrize("kind", [Shouting, Searching])
+async def test_a_calls_arguments_reach_through_a_subclass(kind):
+    retriever, call = kind(legs()), {"k": 1, "filter": {"team": "blue"}}
+    for found in (retriever.invoke("pump", **call), await retriever.ainvoke("pump", **call)):
+        assert [document.page_content for document in found] == ["PUMP VALVE"]
+    with pytest.raises(TypeError, match="filters"):
+        retriever.invoke("pump", filters={"team": "blue"})
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda retriever: retriever,
+        lambda retriever: retriever.with_config(tags=["x"]),
+        lambda retriever: retriever.with_retry(),
+        lambda retriever: retriever.bind(k=3),
+        lambda retriever: retriever.configurable_fields(filter=ConfigurableField("filter")),
+    ],
+)
+async def test_a_bound_filter_is_only_ever_narrowed(hybrid, wrap):
+    blue = wrap(hybrid).bind(filter={"team": "blue"})
+    for lifting in (None, {}, {"n": {"$ne": 1}}):
+        assert ids(blue.invoke("pump", filter=lifting)) == ["b", "c"]
+        assert ids(await blue.bind(filter=lifting).ainvoke("pump")) == ["b", "c"]
+    assert blue.batch(["pump"], filter={"team": "red"}) == [[]]
+    assert (
+        blue.invoke("pump", {"configurable": {"filter": {"team": "green"}}}, filter={"x": 1}) == []
+    )
+
+
+@pytest.mark.parametrize(
+    ("configured", "expected"),
+    [
+        (None, ["a"]),
+        ({}, ["a"]),
+        ({"n": {"$ne": 1}}, ["a"]),
+        ({"team": {"$ne": "green"}}, ["a"]),
+        ({"team": "blue"}, ["b", "c"]),
+    ],
+)
+def test_a_configured_filter_replaces_only_what_it_names(configured, expected):
+    retriever = HybridRRFRetriever(legs(), filter={"team": "red"})
+    configurable = retriever.configurable_fields(filter=ConfigurableField("filter"))
+    assert ids(configurable.invoke("pump", {"configurable": {"filter": configured}})) == expected
+
+
+def test_several_phrasings_give_each_chunk_once(hybrid):
+    llm = FakeListLLM(responses=["pump seal\nfan belt\npump valve"])
+    found = MultiQueryRetriever.from_llm(hybrid, llm).invoke("anything")
+    assert sorted(ids(found)) == ["a", "b", "c"]
+    assert json.loads(json.dumps(found[0].metadata))["rrf_rank"] == 1
+
+
+async def test_the_tool_takes_its_filter_from_the_runs_context(hybrid):
+    class Model(GenericFakeChatModel):
+        def bind_tools(self, tools, **options):
+            return self
+
+    def agent():
+        call = {"id": "1", "name": "search", "args": {"query": "pump", "filter": {"team": "red"}}}
+        tool = create_search_tool(hybrid, filter=lambda context: {"team": context["team"]})
+        assert list(tool.args) == ["query"]
+        return create_agent(
+            Model(messages=iter([AIMessage("", tool_calls=[call]), "done"])), [tool]
+        )
+
+    question, context = {"messages": "?"}, {"team": "blue"}
+    for state in (
+        agent().invoke(question, context=context),
+        await agent().ainvoke(question, context=context),
+    ):
+        assert ids(state["messages"][2].artifact) == ["b", "c"]
+    with pytest.raises(FilterError, match="context"):
+        agent().invoke(question)

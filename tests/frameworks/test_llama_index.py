@@ -1,11 +1,13 @@
 import pytest
-from llama_index.core import VectorStoreIndex
+from llama_index.core import Document, QueryBundle, Settings, StorageContext, VectorStoreIndex
 from llama_index.core.evaluation import RetrieverEvaluator
 from llama_index.core.instrumentation import get_dispatcher
 from llama_index.core.instrumentation.span_handlers import SimpleSpanHandler
 from llama_index.core.llms import MockLLM
+from llama_index.core.node_parser import HierarchicalNodeParser, get_leaf_nodes
 from llama_index.core.postprocessor import LLMRerank, LongContextReorder
 from llama_index.core.query_engine import RetrieverQueryEngine
+from llama_index.core.retrievers import AutoMergingRetriever
 from llama_index.core.schema import (
     IndexNode,
     MediaResource,
@@ -21,7 +23,7 @@ from llama_index.retrievers.bm25 import BM25Retriever
 from support import P, WordEmbedding, fixed, ids
 
 from hybrid_rrf import NOTICE, HybridIndex
-from hybrid_rrf.llama_index import HybridRRFRetriever, LocalEmbedding
+from hybrid_rrf.llama_index import HybridRRFRetriever, KeepNotice, LocalEmbedding
 
 NODES = [TextNode(id_=d.id, text=d.page_content, metadata=d.metadata) for d in P]
 
@@ -115,3 +117,51 @@ def test_from_nodes_with_the_real_model():
         nodes, LocalEmbedding(), similarity_top_k=1, filters={"team": "blue"}
     )
     assert ids(retriever.retrieve("a strap that drives the ventilator")) == ["c"]
+
+
+async def test_what_an_index_node_stands_for_is_held_to_the_filter_and_annotated():
+    pointers = [
+        IndexNode(id_=f"to {node.id_}", text="pump", index_id=node.id_, metadata={"team": "red"})
+        for node in NODES
+    ]
+    retriever = HybridRRFRetriever.from_nodes(
+        pointers, None, filters={"team": "red"}, object_map={node.id_: node for node in NODES}
+    )
+    for [found] in (retriever.retrieve("pump"), await retriever.aretrieve("pump")):
+        assert (found.node_id, found.metadata["rrf_notice"]) == ("a", NOTICE)
+    assert NODES[0].metadata == {"team": "red"}
+
+
+def test_auto_merged_parents_keep_the_notice():
+    text = " ".join(f"Step {n} is about the pump." for n in range(40))
+    parser = HierarchicalNodeParser.from_defaults([512, 64], chunk_overlap=0)
+    nodes, storage = (
+        parser.get_nodes_from_documents([Document(text=text)]),
+        StorageContext.from_defaults(),
+    )
+    storage.docstore.add_documents(nodes)
+    merging = AutoMergingRetriever(
+        HybridRRFRetriever.from_nodes(get_leaf_nodes(nodes), None), storage
+    )
+    engine = RetrieverQueryEngine.from_args(merging, MockLLM(), node_postprocessors=[KeepNotice()])
+    response = engine.query("pump")
+    assert [node.text for node in response.source_nodes] == [text]
+    assert NOTICE in str(response)
+
+
+def test_texts_that_stand_for_the_query_are_embedded(hybrid):
+    bundle = QueryBundle("zebra", custom_embedding_strs=["fan belt", "fan"])
+    for retriever in (hybrid, HybridRRFRetriever.from_nodes(NODES, WordEmbedding())):
+        assert ids(retriever.retrieve(bundle))[0] == "c"
+        assert (
+            ids(retriever.retrieve(QueryBundle("zebra", custom_embedding_strs=["seal"])))[0] == "a"
+        )
+
+
+@pytest.mark.parametrize(
+    ("chosen", "used"),
+    [(None, "MiniLM"), ("words", "words"), ("text-embedding-ada-002", "MiniLM")],
+)
+def test_from_nodes_uses_the_model_that_the_user_set(monkeypatch, chosen, used):
+    monkeypatch.setattr(Settings, "_embed_model", chosen and WordEmbedding(model_name=chosen))
+    assert used in HybridRRFRetriever.from_nodes(NODES).retrievers["semantic"].embedder.name

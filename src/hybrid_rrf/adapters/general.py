@@ -38,7 +38,7 @@ class StandsIn(ABC):
         """A retriever that returns this leg's best `count` hits."""
 
 
-class GeneralLeg(Leg, ABC):
+class GeneralLeg(Leg):
     """Looks for counts and filters on a retriever, and on the retrievers that it holds."""
 
     takes_count = False  # whether `ask` itself passes the count on
@@ -48,9 +48,9 @@ class GeneralLeg(Leg, ABC):
         self._deepener = Deepener()
         self._counting_ks: set[int] = set()
 
-    @abstractmethod
     def ask(self, retriever: Any, request: Request, count: int) -> Ranking:
         """Call a copy of the retriever as its framework would."""
+        raise NotImplementedError
 
     def search(self, request: Request) -> Ranking:
         return self.search_with(self.retriever, request)

@@ -1,6 +1,6 @@
 """LangChain's `VectorStoreRetriever`, over any store."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from hybrid_rrf.adapters.inspection import altered, is_stock, state_of
 from hybrid_rrf.adapters.vector import VectorLeg
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.backends.registry import backend_for, has_own_search
+from hybrid_rrf.core.capabilities import Record
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.running import once
@@ -26,13 +27,16 @@ _METHODS = {
 }
 
 
-class StoreLeg(GeneralLeg):
+class StoreLeg(GeneralLeg, Record):
     """Calls the store's own search as the retriever would, but with scores and one embedding."""
 
     def __init__(self, retriever: Any, read: Callable[[Any], Chunk] = to_chunk) -> None:
         super().__init__(retriever)
-        self._read = read
+        self.store, self._read = retriever.vectorstore, read
         self._gives_scores = _gives_scores(retriever.vectorstore)
+
+    def look_up(self, ids: Sequence[str]) -> Iterable[Chunk]:
+        return map(to_chunk, self.store.get_by_ids(ids))
 
     def ask(self, retriever: Any, request: Request, count: int) -> Ranking:
         store, method = retriever.vectorstore, _METHODS[retriever.search_type]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from langchain_core.runnables import RunnableBinding, RunnableConfig, ensure_config
+from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import merge_configs
 from langchain_core.runnables.configurable import DynamicRunnable
 
@@ -13,7 +13,12 @@ from hybrid_rrf.adapters.langchain_any import LangChainLeg
 from hybrid_rrf.adapters.langchain_runs import search_as_run
 from hybrid_rrf.core.capabilities import Wraps
 from hybrid_rrf.core.errors import FilterError
+from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.core.filters import all_of
 from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
+
+BOUND_FILTER = "filter:"  # how the name of a filter that is bound to a hybrid retriever starts
+_BINDINGS = ("RunnableBinding", "FilterBinding")
 
 
 class WrappedLeg(Leg, Wraps):
@@ -21,8 +26,8 @@ class WrappedLeg(Leg, Wraps):
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
-        self._default, self._arguments, _ = _unwrap(wrapper, {})
-        self._default_leg = _leg_for(self._default, self._arguments)
+        self._default, arguments, _ = _unwrap(wrapper, {})
+        self._default_leg = _leg_for(self._default, arguments)
 
     def search(self, request: Request) -> Ranking:
         retriever, _, config = _unwrap(self._wrapper, ensure_config())
@@ -51,7 +56,7 @@ def adapt(retriever: Any) -> Leg | None:
 
 
 def _can_unwrap(runnable: Any) -> bool:
-    plain_binding = type(runnable) is RunnableBinding and not runnable.config_factories
+    plain_binding = type(runnable).__name__ in _BINDINGS and not runnable.config_factories
     return plain_binding or isinstance(runnable, DynamicRunnable)
 
 
@@ -72,4 +77,7 @@ def _leg_for(retriever: Any, arguments: dict[str, Any]) -> Leg:
         return registry.adapt(retriever)
     if is_stock(retriever, "langchain_core.vectorstores", "_get_relevant_documents"):
         return registry.adapt(altered(retriever, search_kwargs=retriever.search_kwargs | arguments))
+    if hasattr(type(retriever), "plan") and all(n.startswith(BOUND_FILTER) for n in arguments):
+        where = all_of(*map(parse_filter, (retriever.filter, *arguments.values())))
+        return registry.adapt(altered(retriever, filter=where))
     return LangChainLeg(retriever.bind(**arguments))

@@ -1,13 +1,13 @@
 """LlamaIndex's `BM25Retriever`, whose own filters only zero scores and then pad the list."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from hybrid_rrf.adapters.inspection import is_stock
 from hybrid_rrf.adapters.scored import best_rows
-from hybrid_rrf.core.capabilities import Scans
+from hybrid_rrf.core.capabilities import Copy
 from hybrid_rrf.core.chunks import Chunk, Metadata
 from hybrid_rrf.core.filters import Filter, keys_of
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request
@@ -17,17 +17,17 @@ from hybrid_rrf.core.threads import ForkSafeLock
 _stemming = ForkSafeLock()
 
 
-class LlamaBM25Leg(Leg, Scans):
+class LlamaBM25Leg(Leg, Copy):
     """Asks the retriever's bm25s index for every score."""
 
     def __init__(self, retriever: Any) -> None:
-        self._retriever = retriever
+        self.retriever = retriever
         self._covering: Filter | None = None
 
     def search(self, request: Request) -> Ranking:
         import bm25s
 
-        retriever, model = self._retriever, self._retriever.bm25
+        retriever, model = self.retriever, self.retriever.bm25
         with _stemming:  # the retriever has one stemmer, which keeps state
             [words] = bm25s.tokenize(
                 request.query,
@@ -49,24 +49,24 @@ class LlamaBM25Leg(Leg, Scans):
         rows = best_rows(scores, matched, request, self._field_reader(request.filter))
         return Ranking(
             [self._id(row) for row in rows],
-            lambda positions: [self._chunk(rows[at]) for at in positions],
+            lambda positions: [self.chunk_at(rows[at]) for at in positions],
             scores[rows].tolist(),
             "bm25",
             filtered=True,
         )
 
     def own_filters(self) -> Sequence[OpaqueFilter]:
-        if not self._retriever.corpus_weight_mask:
+        if not self.retriever.corpus_weight_mask:
             return ()
         return [OpaqueFilter("BM25Retriever keeps only a mask of its filters", self._is_covered_by)]
 
-    def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
-        return map(self._chunk, range(len(self._retriever.corpus)))
+    def size(self) -> int:
+        return len(self.retriever.corpus)
 
     def _is_covered_by(self, where: Filter) -> bool:
         """Whether the filter excludes every masked node, as when both legs were given it."""
         if where != self._covering:
-            fields_of, mask = self._field_reader(where), self._retriever.corpus_weight_mask
+            fields_of, mask = self._field_reader(where), self.retriever.corpus_weight_mask
             if any(not weight and where.matches(fields_of(row)) for row, weight in enumerate(mask)):
                 return False
             self._covering = where
@@ -74,16 +74,14 @@ class LlamaBM25Leg(Leg, Scans):
 
     def _field_reader(self, where: Filter | None) -> Callable[[int], Metadata]:
         if where is None or keys_of(where).isdisjoint(OVERWRITTEN_KEYS):
-            return lambda row: self._retriever.corpus[row]
-        return lambda row: self._chunk(row).fields
+            return lambda row: self.retriever.corpus[row]
+        return lambda row: self.chunk_at(row).fields
 
     def _id(self, row: int) -> str:
-        return str(self._retriever.corpus[row]["node_id"])
+        return str(self.retriever.corpus[row]["node_id"])
 
-    def _chunk(self, row: int) -> Chunk:
-        flat = {
-            key: value for key, value in self._retriever.corpus[row].items() if key != "node_id"
-        }
+    def chunk_at(self, row: int) -> Chunk:
+        flat = {key: value for key, value in self.retriever.corpus[row].items() if key != "node_id"}
         return from_flat(self._id(row), None, flat)
 
 

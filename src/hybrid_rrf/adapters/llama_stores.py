@@ -1,7 +1,7 @@
 """LlamaIndex's `VectorIndexRetriever`, over any store."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,8 @@ from hybrid_rrf.adapters.restrictions import read_filter
 from hybrid_rrf.adapters.vector import VectorLeg
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.backends.registry import backend_for, has_own_search
+from hybrid_rrf.core.capabilities import Record
+from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.filters import Condition, Filter, conjuncts
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction
 from hybrid_rrf.core.memo import memo
@@ -26,8 +28,18 @@ _MOST_VALUES = 100
 _SEARCH = ("retrieve", "_retrieve", "_get_nodes_with_embeddings", "_build_vector_store_query")
 
 
-class StoreLeg(LlamaIndexLeg):
+class StoreLeg(LlamaIndexLeg, Record):
     """Over a store without a backend, which is sent the plain part of the filter."""
+
+    def __init__(self, retriever: Any) -> None:
+        super().__init__(retriever)
+        self.store = retriever._vector_store
+
+    def look_up(self, ids: Sequence[str]) -> Iterable[Chunk]:
+        if self.store.stores_text:
+            return map(to_chunk, self.store.get_nodes(node_ids=list(ids)))
+        nodes = (self.retriever._docstore.get_document(id_, raise_error=False) for id_ in ids)
+        return map(to_chunk, filter(None, nodes))
 
     def search(self, request: Request) -> Ranking:
         own, plain = self.retriever._filters, _plain_filters(request.filter)

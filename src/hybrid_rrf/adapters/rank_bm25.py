@@ -1,6 +1,6 @@
 """LangChain retrievers over rank-bm25: ours, and `langchain-community`'s `BM25Retriever`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,7 +11,7 @@ from hybrid_rrf.adapters.inspection import is_stock
 from hybrid_rrf.adapters.langchain_any import LegRetriever
 from hybrid_rrf.adapters.scored import best_rows
 from hybrid_rrf.core.arrays import Array
-from hybrid_rrf.core.capabilities import Scans
+from hybrid_rrf.core.capabilities import Copy
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.threads import ForkSafeLock
@@ -23,19 +23,19 @@ _inverted: WeakKeyDictionary[Any, tuple[Any, Postings, Array]] = WeakKeyDictiona
 _inverting = ForkSafeLock()
 
 
-class RankBM25Leg(Leg, Scans, StandsIn):
+class RankBM25Leg(Leg, Copy, StandsIn):
     """Scores the retriever's own statistics, but visits only the documents that hold a term."""
 
     def __init__(self, retriever: Any) -> None:
-        self._retriever = retriever
+        self.retriever = retriever
 
     def search(self, request: Request) -> Ranking:
-        documents, vectorizer = self._retriever.docs, self._retriever.vectorizer
+        documents, vectorizer = self.retriever.docs, self.retriever.vectorizer
         if vectorizer is None:
             return Ranking.of([], [])
         if len(documents) != vectorizer.corpus_size:
             raise ValueError("its documents no longer match its BM25 statistics; build it again")
-        terms = self._retriever.preprocess_func(request.query)
+        terms = self.retriever.preprocess_func(request.query)
         scores, matched = score(vectorizer, terms)
         rows = best_rows(scores, matched, request, lambda row: documents[row].metadata)
         found = [documents[row] for row in rows]
@@ -52,8 +52,11 @@ class RankBM25Leg(Leg, Scans, StandsIn):
         """Unlike `BM25Retriever`, the leg does not pad its list with chunks that do not match."""
         return LegRetriever(leg=self, count=count)
 
-    def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
-        return map(to_chunk, self._retriever.docs)
+    def size(self) -> int:
+        return len(self.retriever.docs)
+
+    def chunk_at(self, row: int) -> Chunk:
+        return to_chunk(self.retriever.docs[row])
 
 
 def score(vectorizer: Any, terms: Sequence[str]) -> tuple[Array, Array]:

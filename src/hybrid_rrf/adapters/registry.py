@@ -15,7 +15,10 @@ LLAMA_RETRIEVER = ("llama_index.core.base.base_retriever", "BaseRetriever")
 
 # An adapter's module is imported only for a retriever of its own framework.
 _BUILT_IN = {
-    RUNNABLE: ("nested", "langchain_wrapped", "rank_bm25", "langchain_stores", "langchain_any"),
+    RUNNABLE: (
+        *("nested", "langchain_wrapped", "rank_bm25"),
+        *("langchain_stores", "langchain_parents", "langchain_any"),
+    ),
     LLAMA_RETRIEVER: ("nested", "llama_bm25", "llama_stores", "llama_any"),
 }
 

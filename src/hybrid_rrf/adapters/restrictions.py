@@ -10,7 +10,6 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.errors import FilterError
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, all_of
-from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import OpaqueFilter, Restriction, StoreFilter
 from hybrid_rrf.core.memo import recent
 from hybrid_rrf.core.pairing import agree
@@ -46,7 +45,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> list[Restriction]:
     """The search arguments of a store that we do not know. Any strange one may restrict."""
     found: list[Restriction] = []
     for name, value in given(arguments).items():
-        if name in _FILTER_ARGUMENTS:
+        if name.partition(":")[0] in _FILTER_ARGUMENTS:
             found += read_filter(value)
         elif name not in HARMLESS_ARGUMENTS:
             found.append(OpaqueFilter(f"the search argument {name!r}, which may restrict it"))
@@ -91,7 +90,7 @@ def admitted(store: Any, backend: Backend, chunks: Sequence[Chunk]) -> list[bool
     stored = {c.id: c for c in backend.get([id_ for ids in twins.values() for id_ in ids])}
     for at, chunk in others:
         verdicts[at] = chunk.id not in twins[at] and any(
-            id_ in stored and agree(chunk, stored[id_], DEFAULT_PLACE_KEYS) for id_ in twins[at]
+            id_ in stored and agree(chunk, stored[id_]) for id_ in twins[at]
         )
     return verdicts
 

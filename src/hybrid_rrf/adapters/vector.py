@@ -13,7 +13,7 @@ from hybrid_rrf.adapters.restrictions import (
 )
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.backends.search import nearest_eligible
-from hybrid_rrf.core.capabilities import Scans
+from hybrid_rrf.core.capabilities import Record, Scans
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import all_of
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction, StoreFilter
@@ -41,11 +41,11 @@ class StoreRetriever(Protocol):
         """Let the framework search, with the backend's `search_arguments` in place of its own."""
 
 
-class VectorLeg(Leg, Scans):
+class VectorLeg(Leg, Record, Scans):
     """Goes straight to the backend for a plain search, and through the framework for any other."""
 
     def __init__(self, source: StoreRetriever, backend: Backend) -> None:
-        self.source, self.backend = source, backend
+        self.source, self.store, self.backend = source, source.store, backend
 
     def search(self, request: Request) -> Ranking:
         backend, restrictions = self._read()
@@ -60,6 +60,9 @@ class VectorLeg(Leg, Scans):
 
     def own_filters(self) -> Sequence[Restriction]:
         return self._read()[1]
+
+    def look_up(self, ids: Sequence[str]) -> Iterable[Chunk]:
+        return self.backend.get(ids)
 
     def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
         return self.backend.scan()
@@ -85,6 +88,6 @@ class VectorLeg(Leg, Scans):
             if written := backend.written_filter():
                 found.append(StoreFilter(written, whole.dialect.meaning(written)))
             else:
-                admits = partial(admitted, self.source.store, backend)
+                admits = partial(admitted, self.store, backend)
                 found.append(StoreFilter(restricting, admits=admits))
         return backend, found

@@ -123,7 +123,7 @@ class LlamaIndexMemory(_InMemory):
         return vectors
 
     def _chunk(self, id_: str) -> Chunk | None:
-        node = self._docstore.get_node(id_, raise_error=False)
+        node = self._docstore.get_document(id_, raise_error=False)
         return node and to_chunk(node)
 
     def _eligible(self, ids: Iterable[str], where: Filter | None) -> list[str]:

@@ -21,6 +21,20 @@ EXPLANATION = (
 )
 
 
+class AnnotatedMetadata(dict[str, Any]):
+    """Metadata that is equal whatever the query, so that whoever drops repeats sees one chunk."""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, AnnotatedMetadata):
+            return super().__eq__(other)
+        return all(
+            self.get(key) == other.get(key) for key in (self | other).keys() - ANNOTATION_KEYS
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
 def format_context(results: Iterable[Any]) -> str:
     """Write documents, nodes or hits as a model's context, with the notice and each chunk's id."""
     chunks = [to_chunk(result) for result in results]

@@ -24,6 +24,33 @@ class Scans(ABC):
         """At least the chunks whose id or source is named, or all. None if it cannot tell."""
 
 
+class Record(ABC):
+    """A leg over a vector store that can give chunks by id."""
+
+    store: Any
+
+    @abstractmethod
+    def look_up(self, ids: Sequence[str]) -> Iterable[Chunk]:
+        """The chunks that the store has now under these ids."""
+
+
+class Copy(Scans):
+    """A leg that holds its chunks in memory, and so may be a stale copy of a `Record`."""
+
+    retriever: Any
+
+    @abstractmethod
+    def size(self) -> int:
+        """The number of chunks."""
+
+    @abstractmethod
+    def chunk_at(self, row: int) -> Chunk:
+        """One of the chunks."""
+
+    def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
+        return map(self.chunk_at, range(self.size()))
+
+
 class Local(ABC):
     """A leg that may run wholly in this process."""
 

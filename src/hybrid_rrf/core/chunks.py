@@ -37,6 +37,10 @@ class Chunk:
             implied["start_char_idx"] = start
         return implied | self.metadata
 
+    def node_field(self, name: str) -> Any:
+        """A field of the chunk's node, if it has one."""
+        return _read(self.node, name)
+
     def linked(self, kind: str) -> Any:
         """The id of the node to which this chunk's node has a link of some kind, if any."""
         return _read((_read(self.node, "relationships") or {}).get(kind), "node_id")

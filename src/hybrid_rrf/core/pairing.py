@@ -8,7 +8,14 @@ from typing import Any
 
 from hybrid_rrf.core.annotation import ANNOTATION_KEYS
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.identity import PlaceKeys, fingerprint, is_derived, is_random, is_volatile
+from hybrid_rrf.core.identity import (
+    DEFAULT_PLACE_KEYS,
+    PlaceKeys,
+    fingerprint,
+    is_derived,
+    is_random,
+    is_volatile,
+)
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.plan import IdKey
 from hybrid_rrf.core.stored_nodes import from_flat
@@ -64,10 +71,12 @@ def identify(
     return found
 
 
-def agree(first: Chunk, second: Chunk, keys: PlaceKeys) -> bool:
+def agree(first: Chunk, second: Chunk, keys: PlaceKeys = DEFAULT_PLACE_KEYS) -> bool:
     """Whether the texts are equal, and no place or metadata key that both have differs."""
     if first.text != second.text:
         return False
+    if first.node is second.node is None and first.metadata == second.metadata:
+        return True
     ours, theirs = _content(first, keys), _content(second, keys)
     return all(_plain(ours[key]) == _plain(theirs[key]) for key in ours.keys() & theirs.keys())
 

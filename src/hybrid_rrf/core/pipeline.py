@@ -1,4 +1,4 @@
-"""One hybrid search: run the legs, identify, filter, fuse, load, annotate.
+"""One hybrid search: run the legs, identify, filter, fuse, load, rerank, annotate.
 
 Every interface calls `search`: both frameworks and the index, sync, async and in batches.
 """
@@ -15,14 +15,15 @@ from hybrid_rrf.core.capabilities import Local
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.errors import leg_failure
 from hybrid_rrf.core.filters import NOTHING
-from hybrid_rrf.core.fusion import Fusion
+from hybrid_rrf.core.fusion import Fusion, RankedList
 from hybrid_rrf.core.legs import Leg, Ranking, Remote, Request, widen
 from hybrid_rrf.core.pairing import Identified, agree, identify
 from hybrid_rrf.core.plan import Plan
+from hybrid_rrf.core.recheck import rechecks
 from hybrid_rrf.core.results import Hit, SearchResult, annotate
 from hybrid_rrf.core.running import Outcome, Task, one_search, run_all
-from hybrid_rrf.core.scope import Scope, StoreCheck, scope_of
-from hybrid_rrf.core.settings import MAX_DEPTH, check_count
+from hybrid_rrf.core.scope import Scope, StoreCheck, check_required, scope_of
+from hybrid_rrf.core.settings import MAX_DEPTH, RERANK, check_count
 
 T = TypeVar("T")
 # How a framework's class calls a leg, so that the call shows in that framework's traces.
@@ -67,21 +68,32 @@ def search(
     k = plan.settings.k if k is None else k
     check_count("k", k)
     scope = scope_of(plan, filter)
+    check_required(plan, scope)
     depths = {name: max(plan.depths[name], k) for name in plan.active}
     partial_ok = plan.options.on_error == "degrade"
     requests = {n: Request(query, depths[n], scope.filters[n], bundle, partial_ok) for n in depths}
 
+    reranks = plan.options.rerank is not None and plan.settings.rerank_weight > 0
+    count = max(k, plan.settings.rerank_depth) if reranks else k
+
     answers = _run_legs(plan, scope, requests, observe)
     notes = _failure_notes(plan, answers, essential=not answers.values)
-    found = _candidates(plan, scope, answers.values, depths, k, hits_only)
-    notes += [f"{name}: {note}" for name, r in answers.values.items() for note in r.notes]
+    rankings = _recheck(plan, answers)
+    found = _candidates(plan, scope, rankings, depths, count, hits_only)
+    seconds = answers.seconds
+    if reranks and found.copies:
+        vote = _rerank(plan, query, found)
+        notes += _failure_notes(plan, vote)
+        found.fusion, _ = plan.fuse({**found.fusion.lists, **vote.values})
+        seconds |= vote.seconds
+    notes += [f"{name}: {note}" for name, ranking in rankings.items() for note in ranking.notes]
     notes += found.notes
 
     def pool() -> list[Hit]:
         copies = load(found.fusion.top(), found.rankings, scope.filters)
         return _hits(plan, replace(found, copies=copies), None, notes)
 
-    hits, seconds, unnamed = _hits(plan, found, k, notes), answers.seconds, found.identified.unnamed
+    hits, unnamed = _hits(plan, found, k, notes), found.identified.unnamed
     return SearchResult(
         query, hits, scope.filter, found.fusion, plan.rule, seconds, notes, unnamed, pool
     )
@@ -108,7 +120,7 @@ def _run_legs(
             return Ranking.of([])
         if checks := scope.store_checks[name]:
             leg = _Admitted(leg, checks)
-        return _guarded(plan, observe(name, leg, request))
+        return _guarded(plan, partial(observe, name, leg, request))
 
     tasks = {
         name: Task(partial(ask, name), isinstance(leg, Local) and leg.only_computes())
@@ -138,8 +150,28 @@ class _Admitted(Leg):
         return widen(fetch, request, MAX_DEPTH, admitted)
 
 
-def _guarded(plan: Plan, ranking: Ranking) -> Ranking:
+def _recheck(plan: Plan, answers: Outcome[Ranking]) -> dict[str, Ranking]:
+    """The legs' answers, with a copy's chunks taken from the store that it copies."""
+    checks = rechecks(plan.legs, answers.values, answers.failures) if plan.options.recheck else {}
+    tasks = {
+        n: Task(partial(_guarded, plan, check), only_computes=True) for n, check in checks.items()
+    }
+    checked = run_all(tasks, plan.options.timeout)
+    degraded = _failure_notes(plan, checked)
+    unchecked = {name: replace(answers.values[name], notes=degraded) for name in checked.failures}
+    return answers.values | unchecked | checked.values
+
+
+def _rerank(plan: Plan, query: str, found: Candidates) -> Outcome[RankedList]:
+    best = list(found.copies.items())[: plan.settings.rerank_depth]
+    chunks = [replace(fullest(copies), id=id_) for id_, copies in best]
+    task = Task(partial(plan.options.rerank, query, chunks))
+    return run_all({RERANK: task}, plan.options.timeout)
+
+
+def _guarded(plan: Plan, rank: Callable[[], Ranking]) -> Ranking:
     """Fetch chunks now, if a store that fails later would escape `timeout` or `on_error`."""
+    ranking = rank()
     guarded = plan.options.timeout is not None or plan.options.on_error == "degrade"
     return ranking.loaded() if guarded and isinstance(ranking.store, Remote) else ranking
 

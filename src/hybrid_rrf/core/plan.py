@@ -10,10 +10,18 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.fusion import Fusion, RankedList, fuse_lists
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
 from hybrid_rrf.core.legs import Leg
-from hybrid_rrf.core.settings import DEFAULT_C, SETTING_NAMES, FusionOptions, Settings, is_number
+from hybrid_rrf.core.settings import (
+    DEFAULT_C,
+    RERANK,
+    SETTING_NAMES,
+    FusionOptions,
+    Settings,
+    is_number,
+)
 from hybrid_rrf.core.weighing import AUTO_C, auto_weights
 
 IdKey = str | Callable[[Chunk], Any] | None
+Reranker = Callable[[str, Sequence[Chunk]], RankedList]
 
 
 @dataclass(eq=False)
@@ -22,6 +30,9 @@ class Options(FusionOptions):
 
     filter: Any = None  # a dictionary or LlamaIndex's MetadataFilters
     share_filters: bool = True
+    require_filter: Sequence[str] = ()
+    recheck: bool = True
+    rerank: Any = None  # a document compressor, a node postprocessor or a function
     id_key: IdKey = None
     place_keys: PlaceKeys = DEFAULT_PLACE_KEYS
     timeout: float | None = None
@@ -60,7 +71,10 @@ class Plan:
 
     def fuse(self, lists: Mapping[str, RankedList]) -> tuple[Fusion, list[str]]:
         """Weigh the lists and fuse them. Also gives the notes on the weights."""
-        weights, notes = auto_weights(lists) if self.settings.auto else (self.weights, [])
+        legs = {name: listed for name, listed in lists.items() if name in self.legs}
+        weights, notes = auto_weights(legs) if self.settings.auto else (self.weights, [])
+        if len(legs) < len(lists):
+            weights = weights | {RERANK: float(self.settings.rerank_weight)}
         return fuse_lists(lists, weights, self.c, self.settings.method), notes
 
     def with_settings(self, settings: Settings) -> "Plan":
@@ -91,5 +105,7 @@ def _check(legs: Mapping[str, Leg], options: Options) -> None:
         raise ValueError(f"id_key must be a metadata key or a function, not {id_key!r}.")
     if not isinstance(options.place_keys, PlaceKeys):
         raise TypeError(f"place_keys must be a PlaceKeys, not {options.place_keys!r}.")
-    if not isinstance(options.share_filters, bool):
-        raise TypeError(f"share_filters must be True or False, not {options.share_filters!r}.")
+    if not {options.share_filters, options.recheck} <= {True, False}:
+        raise TypeError("share_filters and recheck must each be True or False.")
+    if options.rerank is not None and RERANK in legs:
+        raise ValueError(f"The reranker votes as {RERANK!r}. Give that leg another name.")

@@ -7,7 +7,7 @@ from typing import Any
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.errors import FilterError
 from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Filter, all_of
+from hybrid_rrf.core.filters import Filter, all_of, passes, pins
 from hybrid_rrf.core.legs import OpaqueFilter, Restriction, StoreFilter
 from hybrid_rrf.core.plan import Plan
 
@@ -25,6 +25,12 @@ class Scope:
     filter: Filter | None  # all that can be written as a filter
     filters: Mapping[str, Filter | None]  # what each leg's hits must pass
     store_checks: Mapping[str, Sequence[StoreCheck]]  # other legs' stores that must admit them
+
+    def allows(self, chunk: Chunk) -> bool:
+        """Whether a chunk that no leg returned passes all that any leg is held to."""
+        checks = [check for own in self.store_checks.values() for check in own]
+        filters = [self.filter, *self.filters.values()]
+        return all(passes(f, chunk.fields) for f in filters) and all(c([chunk])[0] for c in checks)
 
 
 def scope_of(plan: Plan, call_filter: Any = None) -> Scope:
@@ -55,6 +61,17 @@ def scope_of(plan: Plan, call_filter: Any = None) -> Scope:
         )
         checks[name] = [r.admits for r in others if r.admits]
     return Scope(whole, filters, checks)
+
+
+def check_required(plan: Plan, scope: Scope) -> None:
+    """Refuse a search that does not name its tenant, or whatever else `require_filter` lists."""
+    keys = plan.options.require_filter or ()
+    for key in [keys] if isinstance(keys, str) else keys:
+        if not pins(scope.filter, key):
+            raise FilterError(
+                f"This retriever requires a filter on {key!r}, and this search could pass chunks "
+                f'with any value of it. Give filter={{{key!r}: value}}, or a list under "$in".'
+            )
 
 
 def written_filter(restrictions: Iterable[Restriction]) -> Filter | None:

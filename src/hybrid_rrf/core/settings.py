@@ -15,6 +15,7 @@ DEFAULT_C = 60
 DEFAULT_DEPTH = 100
 MAX_DEPTH = 1_000_000
 METHODS = ("rrf", "minmax")
+RERANK = "rerank"  # the name under which a reranker votes
 
 T = TypeVar("T")
 PerLeg = Sequence[T] | Mapping[str, T]
@@ -34,6 +35,8 @@ class FusionOptions:
     weights: Weights = None
     method: Literal["rrf", "minmax"] = "rrf"
     min_score: PerLeg[float] | None = None
+    rerank_depth: int = 20
+    rerank_weight: float = 1
 
 
 @dataclass
@@ -42,6 +45,9 @@ class Settings(FusionOptions):
 
     def __post_init__(self) -> None:
         check_count("k", self.k)
+        check_count("rerank_depth", self.rerank_depth)
+        if not (is_number(self.rerank_weight) and self.rerank_weight >= 0):
+            raise ValueError(f"rerank_weight must be a number from 0, not {self.rerank_weight!r}.")
         for depth in [self.depth] if isinstance(self.depth, Real) else _values("depth", self.depth):
             check_count("depth", depth)
         if self.c is not None and not (is_number(self.c) and self.c > 0):
@@ -79,7 +85,12 @@ class Settings(FusionOptions):
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as keyword arguments for a retriever."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        unset = {name: getattr(FusionOptions, name) for name in ("rerank_depth", "rerank_weight")}
+        return {
+            n: v
+            for n, v in asdict(self).items()
+            if v is not None and (n not in unset or v != unset[n])
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a TOML file that `load`, `settings=` and `--settings` read."""

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableSerializable, ensure_config
 from langchain_core.runnables.config import set_config_context
 from langchain_core.runnables.utils import ConfigurableFieldSpec, get_unique_config_specs
 from pydantic import ConfigDict, PrivateAttr
@@ -17,7 +17,9 @@ from pydantic import ConfigDict, PrivateAttr
 from hybrid_rrf.adapters.inspection import is_stock, parameters
 from hybrid_rrf.adapters.langchain_any import to_documents
 from hybrid_rrf.adapters.langchain_runs import search_as_run
+from hybrid_rrf.adapters.langchain_wrapped import BOUND_FILTER
 from hybrid_rrf.core import pipeline
+from hybrid_rrf.core.annotation import AnnotatedMetadata
 from hybrid_rrf.core.capabilities import Local
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, all_of
@@ -25,6 +27,7 @@ from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.langchain import serialization
+from hybrid_rrf.langchain.binding import ConfigurableRetriever, FilterBinding, through_binding
 from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
 
 _BATCH_CONCURRENCY = 16
@@ -63,6 +66,10 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         settings: A `Settings` object or TOML file with any of the above.
         filter: Binds every leg. A call's filter can only narrow it.
         share_filters: Whether a filter on one leg binds the others.
+        require_filter: Keys, such as a tenant's, that every search must filter on.
+        recheck: Whether a BM25 leg that copies a vector store is checked against that store.
+        rerank: A document compressor, a node postprocessor or a function (query, texts) -> scores.
+            It ranks the best `rerank_depth` candidates, and votes with `rerank_weight`.
         id_key: A metadata key, or a function of a chunk, that gives its id.
         place_keys: The metadata keys that say where a chunk comes from.
         timeout: Seconds that the legs may take.
@@ -95,6 +102,19 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
     ) -> Self:
         """Index documents in memory, and search them lexically and semantically."""
         return cls._from_chunks(documents, embedding, settings)
+
+    bind = through_binding("bind")
+    with_config = through_binding("with_config")
+    with_listeners = through_binding("with_listeners")
+    with_alisteners = through_binding("with_alisteners")
+    with_types = through_binding("with_types")
+
+    def with_retry(self, **kwargs: Any) -> Runnable[str, list[Document]]:
+        return FilterBinding(bound=super().with_retry(**kwargs))
+
+    def configurable_fields(self, **kwargs: Any) -> RunnableSerializable[str, list[Document]]:
+        super().configurable_fields(**kwargs)  # checks the names
+        return ConfigurableRetriever(default=self, fields=kwargs)
 
     def invoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
@@ -135,7 +155,7 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
 
     @property
     def lc_attributes(self) -> dict[str, Any]:
-        return serialization.dump_arguments(self.retrievers, self.place_keys)
+        return serialization.dump_arguments(self.retrievers, self.place_keys, self.rerank)
 
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, **arguments: Any
@@ -172,7 +192,10 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         # Configurable legs read their settings, and so their filters, from the context.
         with set_config_context(config) as context:
             search = partial(pipeline.search, observe=observe, hits_only=True)
-            return to_documents(context.run(search, plan, query, k, filter))
+            documents = to_documents(context.run(search, plan, query, k, filter))
+        for document in documents:
+            document.metadata = AnnotatedMetadata(document.metadata)
+        return documents
 
     def _legs(self) -> Mapping[str, Leg]:
         return self._current_call().legs or self._adapted.of(self.retrievers)
@@ -201,7 +224,8 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         """Make a call's `k` and `filter` hold, and give the arguments that a method is passed."""
         arguments.pop("verbose", None)
         run_id = {"run_id": arguments.pop("run_id")} if "run_id" in arguments else {}
-        where = parse_filter(arguments.get("filter"))
+        bound = [arguments.pop(name) for name in list(arguments) if name.startswith(BOUND_FILTER)]
+        where = all_of(*map(parse_filter, (arguments.get("filter"), *bound)))
         if not self._expects_other_args:
             _refuse(arguments.keys() - {"k", "filter"})
         narrowed = all_of(self._current_call().filter, where)

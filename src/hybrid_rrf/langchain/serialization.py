@@ -10,9 +10,10 @@ from hybrid_rrf.core.errors import StoreError
 from hybrid_rrf.core.identity import PlaceKeys
 
 
-def dump_arguments(retrievers: Any, place_keys: PlaceKeys) -> dict[str, Any]:
+def dump_arguments(retrievers: Any, place_keys: PlaceKeys, rerank: Any) -> dict[str, Any]:
     """The arguments that LangChain cannot dump by itself, as plain data."""
-    return {"retrievers": _for_each_leg(_dump_leg, retrievers), "place_keys": asdict(place_keys)}
+    dumped = {"retrievers": _for_each_leg(_dump_leg, retrievers), "place_keys": asdict(place_keys)}
+    return dumped if rerank is None else dumped | {"rerank": _dump_leg(rerank)}
 
 
 def load_arguments(arguments: dict[str, Any]) -> dict[str, Any]:

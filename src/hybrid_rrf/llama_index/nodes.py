@@ -3,9 +3,10 @@
 from functools import cache
 from typing import Any
 
-from llama_index.core.schema import BaseNode, NodeWithScore, TextNode
+from llama_index.core.postprocessor.types import BaseNodePostprocessor
+from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle, TextNode
 
-from hybrid_rrf.core.annotation import ANNOTATION_KEYS
+from hybrid_rrf.core.annotation import ANNOTATION_KEYS, NOTICE
 from hybrid_rrf.core.chunks import Chunk, revised_node
 from hybrid_rrf.core.results import Hit
 from hybrid_rrf.core.stored_nodes import live_object
@@ -42,6 +43,26 @@ def stored_node(chunk: Chunk) -> BaseNode:
         if (target := live_object(fields)) is not None:
             node = node.model_copy(update={"obj": target})
     return node
+
+
+def annotated_like(hit: NodeWithScore, node: NodeWithScore) -> NodeWithScore:
+    """A copy of a node, with the annotation and the score of the hit that led to it."""
+    annotation = {key: hit.metadata[key] for key in ANNOTATION_KEYS if key in hit.metadata}
+    return _annotated(node, annotation | {"rrf_id": node.node_id}, hit.score)
+
+
+class KeepNotice(BaseNodePostprocessor):
+    """Puts the notice on nodes that LlamaIndex brings in later, such as auto-merged parents."""
+
+    def _postprocess_nodes(
+        self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
+    ) -> list[NodeWithScore]:
+        return [_annotated(node, {"rrf_notice": NOTICE}, node.score) for node in nodes]
+
+
+def _annotated(node: NodeWithScore, annotation: dict[str, Any], score: Any) -> NodeWithScore:
+    metadata = node.metadata | annotation
+    return to_node(Hit(node.node_id, node.get_content(), metadata, node.node, score=score))
 
 
 @cache

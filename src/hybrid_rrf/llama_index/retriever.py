@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Self
 
+from llama_index.core import Settings
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.callbacks import CallbackManager
 from llama_index.core.instrumentation.span_handlers import NullSpanHandler
@@ -13,12 +14,15 @@ from llama_index_instrumentation import get_dispatcher
 from hybrid_rrf.adapters.inspection import is_stock
 from hybrid_rrf.adapters.llama_any import LlamaIndexLeg
 from hybrid_rrf.core import pipeline
+from hybrid_rrf.core.chunks import to_chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.plan import OPTION_NAMES
+from hybrid_rrf.core.scope import scope_of
 from hybrid_rrf.core.threads import off_loop
-from hybrid_rrf.llama_index.nodes import to_node
+from hybrid_rrf.llama_index.nodes import annotated_like, to_node
 from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
 
+_REMOTE_DEFAULT = "text-embedding-ada-002"
 _dispatcher = get_dispatcher(__name__)
 
 
@@ -66,7 +70,14 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
 
     @classmethod
     def from_nodes(cls, nodes: Iterable[BaseNode], embedding: Any = ..., **settings: Any) -> Self:
-        """Index nodes in memory, and search them lexically and semantically."""
+        """Index nodes in memory, and search them lexically and semantically.
+
+        With no `embedding`, it uses `Settings.embed_model` if you set one, or the built-in model.
+        """
+        # Reading the public attribute would choose LlamaIndex's default, which is a paid service.
+        chosen = Settings._embed_model
+        if embedding is ... and chosen and chosen.model_name != _REMOTE_DEFAULT:
+            embedding = chosen
         return cls._from_chunks(nodes, embedding, settings)
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
@@ -84,6 +95,34 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
             self.plan, bundle.query_str, bundle=bundle, observe=_in_span, hits_only=True
         )
         return [to_node(hit) for hit in result]
+
+    def _handle_recursive_retrieval(
+        self, query_bundle: QueryBundle, nodes: list[NodeWithScore]
+    ) -> list[NodeWithScore]:
+        resolve = super()._handle_recursive_retrieval
+        return self._held_to_filter([(node, resolve(query_bundle, [node])) for node in nodes])
+
+    async def _ahandle_recursive_retrieval(
+        self, query_bundle: QueryBundle, nodes: list[NodeWithScore]
+    ) -> list[NodeWithScore]:
+        resolve = super()._ahandle_recursive_retrieval
+        resolved = [(node, await resolve(query_bundle, [node])) for node in nodes]
+        if all(len(found) == 1 and found[0] is node for node, found in resolved):
+            return nodes
+        return await off_loop(partial(self._held_to_filter, resolved))
+
+    def _held_to_filter(
+        self, resolved: list[tuple[NodeWithScore, list[NodeWithScore]]]
+    ) -> list[NodeWithScore]:
+        """What an `IndexNode` stands for must pass the filter too, and takes its annotation."""
+        kept: dict[str, NodeWithScore] = {}
+        for hit, nodes in resolved:
+            for node in nodes:
+                if node is hit:
+                    kept.setdefault(node.node_id, node)
+                elif scope_of(self.plan).allows(to_chunk(node)):
+                    kept.setdefault(node.node_id, annotated_like(hit, node))
+        return list(kept.values())
 
     def _legs(self) -> Mapping[str, Leg]:
         return self._adapted.of(self.retrievers)

@@ -1,0 +1,73 @@
+"""A reranker of either framework, or a function, as one more ranked list."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from hybrid_rrf.core.chunks import Chunk, copy_metadata
+from hybrid_rrf.core.fusion import RankedList
+from hybrid_rrf.core.plan import Reranker
+
+
+def as_reranker(model: Any) -> Reranker:
+    """Wrap a document compressor, a node postprocessor, or a function of a query and texts."""
+    if hasattr(model, "compress_documents"):
+        return partial(_by_compressor, model)
+    if hasattr(model, "postprocess_nodes"):
+        return partial(_by_postprocessor, model)
+    if callable(model):
+        return partial(_by_function, model)
+    raise TypeError(
+        f"A {type(model).__name__} is not a reranker. Give a LangChain document compressor, a "
+        "LlamaIndex node postprocessor, or a function (query, texts) -> scores."
+    )
+
+
+def _by_function(score: Any, query: str, chunks: Sequence[Chunk]) -> RankedList:
+    scores = [float(value) for value in score(query, [chunk.text for chunk in chunks])]
+    if len(scores) != len(chunks) or not all(map(math.isfinite, scores)):
+        raise ValueError(f"it must give one finite score for each of the {len(chunks)} texts")
+    order = sorted(range(len(chunks)), key=lambda at: -scores[at])
+    return _listed(chunks, [(chunks[at].id, scores[at]) for at in order])
+
+
+def _by_compressor(compressor: Any, query: str, chunks: Sequence[Chunk]) -> RankedList:
+    from langchain_core.documents import Document
+
+    # Many compressors drop a document's id, but they keep its metadata.
+    documents = [
+        Document(c.text, id=c.id, metadata=copy_metadata(c.metadata) | {"rrf_id": c.id})
+        for c in chunks
+    ]
+    by_text = {chunk.text: chunk.id for chunk in reversed(chunks)}
+    ranked = [
+        (d.metadata.get("rrf_id") or by_text.get(d.page_content), d.metadata.get("relevance_score"))
+        for d in compressor.compress_documents(documents, query)
+    ]
+    return _listed(chunks, ranked)
+
+
+def _by_postprocessor(postprocessor: Any, query: str, chunks: Sequence[Chunk]) -> RankedList:
+    from llama_index.core.schema import NodeWithScore, TextNode
+
+    nodes = []
+    for chunk in chunks:
+        node = TextNode(id_=chunk.id, text=chunk.text, metadata=copy_metadata(chunk.metadata))
+        for hidden in ("excluded_embed_metadata_keys", "excluded_llm_metadata_keys"):
+            keys = chunk.node_field(hidden)  # what the user hid from models stays hidden
+            setattr(node, hidden, list(chunk.metadata if keys is None else keys))
+        nodes.append(NodeWithScore(node=node))
+    ranked = postprocessor.postprocess_nodes(nodes, query_str=query)
+    return _listed(chunks, [(node.node_id, node.score) for node in ranked])
+
+
+def _listed(chunks: Sequence[Chunk], ranked: Sequence[tuple[Any, Any]]) -> RankedList:
+    """A reranker only orders the candidates: whatever it adds gets no vote."""
+    candidates, scores = {chunk.id for chunk in chunks}, dict[str, Any]()
+    for id_, score in ranked:
+        if id_ in candidates:
+            scores.setdefault(id_, score)
+    if None in scores.values():
+        return RankedList(list(scores))
+    return RankedList(list(scores), list(map(float, scores.values())), "reranker")
