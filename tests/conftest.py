@@ -64,3 +64,10 @@ def cluster_name(opensearch):
     name = new_name()
     yield name
     opensearch.indices.delete(index=name, ignore_unavailable=True)
+
+
+def pytest_sessionfinish(session):
+    """CI has every server and package, so there a skipped test is a fault."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("HYBRID_RRF_SKIP_NOTHING") and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
