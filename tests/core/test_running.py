@@ -1,18 +1,23 @@
 """Concurrency is shown by legs that wait for each other, never by a clock."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from langchain_core.documents import Document
 from langchain_core.runnables import RunnableLambda
+from langchain_core.vectorstores import InMemoryVectorStore
 from llama_index.core.retrievers import BaseRetriever
 from llama_index.core.schema import NodeWithScore, TextNode
-from support import Fixed, fixed, fused, ids, notes
+from support import Fixed, WordEmbeddings, fixed, fused, ids, notes
 
 from hybrid_rrf import HybridRRFRetriever, LegError, llama_index
+from hybrid_rrf.adapters import as_leg
+from hybrid_rrf.core import pacing, running
 
 
 class Blocking(BaseRetriever):
@@ -155,3 +160,179 @@ async def test_cancelling_a_call_cancels_its_async_legs():
     call.cancel()
     await asyncio.wait_for(cancelled.wait(), 30)
     assert call.cancelled()
+
+
+@every_call
+def test_a_late_async_leg_is_cancelled_whoever_calls(call):
+    cancelled = threading.Event()
+
+    async def stuck(query, depth, filter):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    nested = HybridRRFRetriever([as_leg(stuck)])
+    assert ids(call([fixed("a"), nested], timeout=0.5, on_error="degrade")) == ["a"]
+    assert cancelled.wait(30)
+
+
+class Hanging(InMemoryVectorStore):
+    """A store whose searches hang while it is `down`, until they are released."""
+
+    def __init__(self):
+        super().__init__(WordEmbeddings())
+        self.down, self.release, self.asked = True, threading.Event(), []
+
+    def similarity_search(self, query, k=4, **arguments):
+        self.asked.append(query)
+        if self.down:
+            self.release.wait()
+        return [Document("b", id="b")]
+
+
+@pytest.fixture
+def hanging():
+    store = Hanging()
+    yield store
+    store.release.set()
+
+
+def until_both_answer(retriever):
+    for _ in range(600):
+        if len(retriever.invoke("q")) == 2:
+            return True
+        time.sleep(0.05)
+    return False
+
+
+@pytest.mark.parametrize("old_calls_return", [True, False])
+async def test_a_hung_leg_holds_few_threads_and_is_used_again(hanging, old_calls_return):
+    def per_request():
+        legs = [fixed("a"), hanging.as_retriever()]
+        return HybridRRFRetriever(legs, timeout=1, on_error="degrade")
+
+    before = threading.active_count()
+    answers = await asyncio.gather(*(per_request().ainvoke("q") for _ in range(300)))
+    answers += [per_request().invoke("q") for _ in range(50)]
+    assert all(ids(hits) == ["a"] and "Degraded" in notes(hits[0]) for hits in answers)
+    assert len(hanging.asked) < 200
+    assert threading.active_count() - before < 250
+
+    healthy = Hanging()  # of the same class, and under the same name
+    healthy.down = hanging.down = False
+    assert ids(HybridRRFRetriever([healthy.as_retriever()], timeout=30).invoke("q")) == ["b"]
+    if old_calls_return:
+        hanging.release.set()
+    assert until_both_answer(per_request())
+    assert [len(per_request().invoke("q")) for _ in range(20)] == [2] * 20
+
+
+ASYNC_CALLS = {
+    "ainvoke": lambda legs: HybridRRFRetriever(legs).ainvoke,
+    "aretrieve": lambda legs: llama_index.HybridRRFRetriever(legs).aretrieve,
+    "asearch": lambda legs: HybridRRFRetriever(legs).asearch,
+}
+every_async_call = pytest.mark.parametrize("make", ASYNC_CALLS.values(), ids=ASYNC_CALLS)
+
+
+@pytest.fixture
+def busy_processor(monkeypatch):
+    for module in (pacing, running):
+        monkeypatch.setattr(module, "idle_test", lambda _: lambda: False)
+    monkeypatch.setattr(pacing, "_STUCK_SECONDS", float("inf"))
+
+
+@every_async_call
+async def test_calls_that_wait_all_overlap(make):
+    call = make([fixed("a", before=threading.Barrier(100, timeout=60).wait)])
+    assert all(await asyncio.gather(*(call("q") for _ in range(100))))
+
+
+@every_async_call
+async def test_calls_that_compute_take_turns_and_nested_ones_share_a_turn(make, busy_processor):
+    running_now, most = [], []
+
+    def work():
+        running_now.append(1)
+        most.append(len(running_now))
+        time.sleep(0.01)
+        running_now.pop()
+
+    inner = HybridRRFRetriever([fixed("a", before=work)])
+
+    async def outer(query, depth, filter):
+        return await inner.ainvoke(query)
+
+    call = make([as_leg(outer)])
+    calls = [asyncio.create_task(call("q")) for _ in range(100)]
+    await asyncio.sleep(0)
+    for cancelled in calls[50:]:  # while they wait, which must cost no turn
+        cancelled.cancel()
+    assert all(await asyncio.wait_for(asyncio.gather(*calls[:50], call("q")), 60))
+    assert max(most) <= pacing.FEWEST_CALLS
+
+
+async def test_calls_that_hang_without_a_timeout_do_not_stop_others(busy_processor, monkeypatch):
+    monkeypatch.setattr(pacing, "_STUCK_SECONDS", 0.01)
+    release = threading.Event()
+    stuck = HybridRRFRetriever([fixed("b", before=release.wait)])
+    calls = asyncio.gather(*(stuck.ainvoke("q") for _ in range(pacing.FEWEST_CALLS + 2)))
+    try:
+        other = asyncio.create_task(HybridRRFRetriever([fixed("a")]).ainvoke("q"))
+        assert ids(await asyncio.wait_for(other, 30)) == ["a"]
+    finally:
+        release.set()
+        await calls
+
+
+def test_a_batch_that_computes_stays_on_the_callers_thread(busy_processor):
+    threads = set()
+    leg = fixed("a", before=lambda: threads.add(threading.current_thread()))
+    assert len(HybridRRFRetriever([leg]).batch(["q"] * 50)) == 50
+    assert threads == {threading.current_thread()}
+
+
+def test_a_batch_keeps_its_order_and_its_errors():
+    def search(query, depth, filter):
+        time.sleep(0.02)
+        return [{"id": str(1 / int(query)), "text": query}]
+
+    retriever, queries = HybridRRFRetriever([as_leg(search)]), [str(n) for n in range(40, -1, -1)]
+    *answers, error = retriever.batch(queries, return_exceptions=True)
+    assert [hits[0].page_content for hits in answers] == queries[:-1]
+    assert isinstance(error, LegError)
+    with pytest.raises(LegError, match="ZeroDivisionError"):
+        retriever.batch(queries)
+    assert retriever.batch([]) == asyncio.run(retriever.abatch([])) == []
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_searches():
+    program = """
+import asyncio, os
+from hybrid_rrf import HybridRRFRetriever
+from hybrid_rrf.adapters import as_leg
+async def search(query, depth, filter): return [query]
+retriever = HybridRRFRetriever([as_leg(search)], timeout=20)
+def ask(): return len([*retriever.batch(["p", "q"]), *asyncio.run(retriever.ainvoke("q"))])
+ask()
+if os.fork() == 0: os._exit(ask())
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=90).strip() == b"3"
+
+
+async def test_a_hung_reranker_holds_few_threads(hanging):
+    class Reranker:
+        def score(self, query, texts):
+            return [len(hanging.similarity_search(query))] * len(texts)
+
+    model = Reranker()
+
+    def per_request():
+        return HybridRRFRetriever([fixed("a")], rerank=model.score, timeout=1, on_error="degrade")
+
+    answers = await asyncio.gather(*(per_request().ainvoke("q") for _ in range(300)))
+    assert all("'rerank' failed" in notes(hit) for [hit] in answers)
+    assert len(hanging.asked) < 200

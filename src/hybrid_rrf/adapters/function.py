@@ -27,6 +27,7 @@ def as_leg(search: Search) -> Leg:
 class _FunctionLeg(Leg):
     def __init__(self, search: Search) -> None:
         self._search, self._deepener = search, Deepener()
+        self.owner = getattr(search, "__self__", search)
         self.name = getattr(search, "__name__", "leg").replace("<lambda>", "leg")
 
     def search(self, request: Request) -> Ranking:

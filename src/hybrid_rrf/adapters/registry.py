@@ -33,6 +33,10 @@ def adapt(retriever: Any) -> Leg:
             adapters += [import_module(f"hybrid_rrf.adapters.{name}").adapt for name in modules]
     for adapter in adapters:
         if (leg := adapter(retriever)) is not None:
+            # A service may make a retriever for each request, around the same store.
+            leg.owner = retriever
+            for name in ("bound", "vectorstore", "_vector_store"):
+                leg.owner = getattr(leg.owner, name, leg.owner)
             return leg
     hint = " Call its as_retriever()." if hasattr(retriever, "as_retriever") else ""
     raise TypeError(

@@ -153,6 +153,7 @@ class Leg:
     """One retriever under fusion: a search, and what restricts it."""
 
     name = "leg"
+    owner: object = None  # the user's object that the leg calls, by which a hung one is known
 
     def search(self, request: Request) -> Ranking:
         """Return at least `request.depth` eligible hits if there are that many.

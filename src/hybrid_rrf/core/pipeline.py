@@ -122,10 +122,10 @@ def _run_legs(
             leg = _Admitted(leg, checks)
         return _guarded(plan, partial(observe, name, leg, request))
 
-    tasks = {
-        name: Task(partial(ask, name), isinstance(leg, Local) and leg.only_computes())
-        for name, leg in plan.active.items()
-    }
+    tasks = {}
+    for name, leg in plan.active.items():
+        only_computes = isinstance(leg, Local) and leg.only_computes()
+        tasks[name] = Task(partial(ask, name), _owner(leg), only_computes)
     with one_search():
         return run_all(tasks, plan.options.timeout)
 
@@ -154,7 +154,10 @@ def _recheck(plan: Plan, answers: Outcome[Ranking]) -> dict[str, Ranking]:
     """The legs' answers, with a copy's chunks taken from the store that it copies."""
     checks = rechecks(plan.legs, answers.values, answers.failures) if plan.options.recheck else {}
     tasks = {
-        n: Task(partial(_guarded, plan, check), only_computes=True) for n, check in checks.items()
+        name: Task(
+            partial(_guarded, plan, check), ("recheck", _owner(plan.legs[name])), only_computes=True
+        )
+        for name, check in checks.items()
     }
     checked = run_all(tasks, plan.options.timeout)
     degraded = _failure_notes(plan, checked)
@@ -165,8 +168,14 @@ def _recheck(plan: Plan, answers: Outcome[Ranking]) -> dict[str, Ranking]:
 def _rerank(plan: Plan, query: str, found: Candidates) -> Outcome[RankedList]:
     best = list(found.copies.items())[: plan.settings.rerank_depth]
     chunks = [replace(fullest(copies), id=id_) for id_, copies in best]
-    task = Task(partial(plan.options.rerank, query, chunks))
+    rerank = plan.options.rerank
+    model = rerank.args[0] if isinstance(rerank, partial) else rerank  # as the user gave it
+    task = Task(partial(rerank, query, chunks), id(getattr(model, "__self__", model)))
     return run_all({RERANK: task}, plan.options.timeout)
+
+
+def _owner(leg: Leg) -> int:
+    return id(leg if leg.owner is None else leg.owner)
 
 
 def _guarded(plan: Plan, rank: Callable[[], Ranking]) -> Ranking:

@@ -16,10 +16,14 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, Generic, TypeVar
 
+from hybrid_rrf.core.pacing import turn
+
 T = TypeVar("T")
-_IDLE_SECONDS = 30
+_IDLE_SECONDS, _MOST_IDLE_THREADS = 30, 32
 # Within `off_loop` work: the caller's loop, and a future that ends when nobody awaits the work.
 _caller = contextvars.ContextVar[tuple[asyncio.AbstractEventLoop, Future[None]]]("async caller")
+# For each job that this code runs within, a future that ends if the job is given up.
+_given_up = contextvars.ContextVar[tuple[Future[None], ...]]("given up", default=())
 
 
 class Job(Generic[T]):
@@ -27,7 +31,8 @@ class Job(Generic[T]):
 
     def __init__(self, work: Callable[[], T]) -> None:
         self._work = work
-        self._context = contextvars.copy_context()
+        self._context, self._given_up = contextvars.copy_context(), Future[None]()
+        self._context.run(_given_up.set, (*_given_up.get(), self._given_up))
         self._running = threading.Lock()
         self._running.acquire()
         self._error: BaseException | None = None
@@ -36,6 +41,10 @@ class Job(Generic[T]):
         """Offer the job to a thread."""
         _pool.add(self)
         return self
+
+    def give_up(self) -> None:
+        """Cancel the coroutines that the job waits for. Blocking code cannot be stopped."""
+        self._given_up.cancel()
 
     def run(self) -> None:
         """Do the job on this thread."""
@@ -100,6 +109,8 @@ class _Pool:
             job.run()
             del job  # an idle thread must not keep a result alive
             with self._changed:
+                if self._free - len(self._waiting) >= _MOST_IDLE_THREADS:
+                    return
                 self._free += 1
 
 
@@ -122,23 +133,24 @@ class ForkSafeLock:
 
 
 async def off_loop(work: Callable[[], T]) -> T:
-    """Await blocking work. Unlike the loop's own executor, this never queues behind other work."""
+    """Await blocking work, once it is its turn."""
     loop = asyncio.get_running_loop()
     done, caller = asyncio.Event(), Future[None]()
-    token = _caller.set((loop, caller))
-    job = Job(work)
-    _caller.reset(token)
 
     def run() -> None:
         job.run()
         with suppress(RuntimeError):  # the caller was cancelled, and its loop has closed
             loop.call_soon_threadsafe(done.set)
 
-    Job(run).start()
-    try:
-        await done.wait()
-    finally:
-        caller.cancel()
+    async with turn():
+        token = _caller.set((loop, caller))
+        job = Job(work)
+        _caller.reset(token)
+        Job(run).start()
+        try:
+            await done.wait()
+        finally:
+            caller.cancel()
     return job.result()
 
 
@@ -154,11 +166,10 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
     Async clients are bound to one loop. So it runs on an async caller's loop, and for all other
     callers on one loop of our own.
     """
-    if not called_from_async():
-        return asyncio.run_coroutine_threadsafe(coroutine, _own_loop(os.getpid())).result()
-    loop, caller = _caller.get()
+    loop, *caller = _caller.get() if called_from_async() else (_own_loop(os.getpid()),)
     future = asyncio.run_coroutine_threadsafe(coroutine, loop)
-    caller.add_done_callback(lambda _: future.cancel())
+    for waiter in (*caller, *_given_up.get()):
+        waiter.add_done_callback(lambda _: future.cancel())
     return future.result()
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableSerializable, ensure_config
-from langchain_core.runnables.config import set_config_context
+from langchain_core.runnables.config import get_config_list, set_config_context
 from langchain_core.runnables.utils import ConfigurableFieldSpec, get_unique_config_specs
 from pydantic import ConfigDict, PrivateAttr
 
@@ -20,17 +20,17 @@ from hybrid_rrf.adapters.langchain_runs import search_as_run
 from hybrid_rrf.adapters.langchain_wrapped import BOUND_FILTER
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.annotation import AnnotatedMetadata
-from hybrid_rrf.core.capabilities import Local
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, all_of
 from hybrid_rrf.core.legs import Leg, Ranking, Request
+from hybrid_rrf.core.pacing import turn
 from hybrid_rrf.core.plan import Plan
+from hybrid_rrf.core.running import BATCH_CONCURRENCY, run_batch
 from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.langchain import serialization
 from hybrid_rrf.langchain.binding import ConfigurableRetriever, FilterBinding, through_binding
 from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
 
-_BATCH_CONCURRENCY = 16
 _SEARCH, _ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
 
 
@@ -125,20 +125,38 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
     async def ainvoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[Document]:
-        with self._calling(config, kwargs, _ASYNC_SEARCH) as declared:
-            return await super().ainvoke(input, config, **declared)
+        async with turn():  # LangChain's own set-up for many calls at once would stall the loop
+            with self._calling(config, kwargs, _ASYNC_SEARCH) as declared:
+                return await super().ainvoke(input, config, **declared)
 
-    def batch(self, inputs: list[str], config: Any = None, **kwargs: Any) -> list[list[Document]]:
-        legs = self._legs_for(inputs)
-        with self._within(legs=legs):
-            return super().batch(inputs, _paced(config, legs), **kwargs)
+    def batch(
+        self,
+        inputs: list[str],
+        config: Any = None,
+        *,
+        return_exceptions: bool = False,
+        **kwargs: Any,
+    ) -> list[Any]:
+        def answer(query: str, config: RunnableConfig) -> Any:
+            try:
+                return self.invoke(query, config, **kwargs)
+            except Exception as error:
+                if return_exceptions:
+                    return error
+                raise
+
+        configs = get_config_list(config, len(inputs))
+        calls = [partial(answer, *pair) for pair in zip(inputs, configs, strict=True)]
+        with self._within(legs=self._legs_for(inputs)):
+            return run_batch(calls, configs[0].get("max_concurrency") if configs else None)
 
     async def abatch(
         self, inputs: list[str], config: Any = None, **kwargs: Any
     ) -> list[list[Document]]:
-        legs = await off_loop(partial(self._legs_for, inputs))
-        with self._within(legs=legs):
-            return await super().abatch(inputs, _paced(config, legs), **kwargs)
+        limit = RunnableConfig(max_concurrency=BATCH_CONCURRENCY)
+        configs = [limit | one for one in get_config_list(config, len(inputs))]
+        with self._within(legs=await off_loop(partial(self._legs_for, inputs))):
+            return await super().abatch(inputs, configs, **kwargs)
 
     @property
     def config_specs(self) -> list[ConfigurableFieldSpec]:
@@ -248,11 +266,3 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
 def _refuse(unknown: Iterable[str]) -> None:
     if names := sorted(unknown):
         raise TypeError(f"Unknown arguments {names}. A call takes k and filter.")
-
-
-def _paced(config: Any, legs: Mapping[str, Leg]) -> Any:
-    """Queries that only compute run one by one: many threads would only fight for the GIL."""
-    if isinstance(config, Sequence):
-        return config
-    computes = all(isinstance(leg, Local) and leg.only_computes() for leg in legs.values())
-    return {"max_concurrency": 1 if computes else _BATCH_CONCURRENCY, **(config or {})}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from llama_index.core import Settings
 from llama_index.core.base.base_retriever import BaseRetriever
@@ -16,6 +16,7 @@ from hybrid_rrf.adapters.llama_any import LlamaIndexLeg
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.chunks import to_chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Request
+from hybrid_rrf.core.pacing import turn
 from hybrid_rrf.core.plan import OPTION_NAMES
 from hybrid_rrf.core.scope import scope_of
 from hybrid_rrf.core.threads import off_loop
@@ -33,7 +34,18 @@ def _alias(name: str) -> Any:
     )
 
 
-class HybridRRFRetriever(BaseRetriever, HybridRetriever):
+class _TakesTurns:
+    """LlamaIndex's own set-up for many calls at once would stall the event loop.
+
+    This is a class apart, because an override in the retriever would be traced as a second span.
+    """
+
+    async def aretrieve(self, str_or_query_bundle: str | QueryBundle) -> list[NodeWithScore]:
+        async with turn():
+            return await cast("BaseRetriever", super()).aretrieve(str_or_query_bundle)
+
+
+class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
     """Runs retrievers of either framework under one filter, and fuses their ranks by stable id.
 
     It takes the arguments of the LangChain class, with `similarity_top_k` for `k` and `filters`
