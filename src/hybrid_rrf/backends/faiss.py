@@ -62,11 +62,13 @@ class FaissBackend(Backend):
         return Ranking.stored(Remote(self.get), ids, scores, score_kind=kind, filtered=True)
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
-        chunks = {id_: c for id_ in filter(self._test(None), ids) if (c := self._chunk(id_))}
-        if any(self._id_at(self._rows().get(id_, -1)) != id_ for id_ in chunks):
-            self._rows.cache_clear()
-        rows = self._rows()
-        for id_, chunk in chunks.items():
+        rows, is_current = self._rows(), False
+        for id_ in filter(self._test(None), ids):
+            if (chunk := self._chunk(id_)) is None:
+                continue
+            if not is_current and self._id_at(rows.get(id_, -1)) != id_:
+                self._rows.cache_clear()
+                rows, is_current = self._rows(), True
             if id_ in rows:  # a docstore may hold more than the index, such as parents
                 chunk.vector = _vector(self._index, rows[id_]) if vectors else None
                 yield chunk
