@@ -6,6 +6,7 @@ from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import look_up
+from hybrid_rrf.core.stored_nodes import node_fields
 from hybrid_rrf.core.unicode import repaired
 
 
@@ -14,11 +15,11 @@ def searched_text(chunk: Chunk, search_metadata: Sequence[str]) -> str:
     if chunk.node is None and not search_metadata:
         return chunk.text
     text, shown = chunk.text, {}
-    if chunk.node is not None:
-        hidden = chunk.node.get("excluded_embed_metadata_keys", ())
+    if (node := node_fields(chunk.node)) is not None:
+        hidden = node.get("excluded_embed_metadata_keys", ())
         shown = {key: value for key, value in chunk.metadata.items() if key not in hidden}
         with suppress(LookupError, ValueError):  # one bad template must not close a whole index
-            text = _as_llama_index_embeds(chunk.node, shown, text)
+            text = _as_llama_index_embeds(node, shown, text)
     values = (look_up(chunk.metadata, key) for key in search_metadata if key not in shown)
     lines = [
         ", ".join(map(str, value)) if isinstance(value, list) else str(value)
