@@ -15,7 +15,7 @@ from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.scope import scope_of
 from hybrid_rrf.core.settings import unpack_settings
 from hybrid_rrf.core.threads import off_loop
-from hybrid_rrf.index.hybrid_index import HybridIndex, with_auto_default
+from hybrid_rrf.index.hybrid_index import HybridIndex
 
 
 class AdaptedLegs:
@@ -86,7 +86,7 @@ class HybridRetriever(Options):
 
     @classmethod
     def _over(cls, index: HybridIndex, settings: dict[str, Any]) -> Self:
-        return cls(**{"retrievers": dict(index.legs), **with_auto_default(settings)})
+        return cls(**{"retrievers": dict(index.legs), **settings})
 
     def _legs(self) -> Mapping[str, Leg]:
         raise NotImplementedError

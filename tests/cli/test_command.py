@@ -226,7 +226,7 @@ def test_evaluate_and_tune_on_a_beir_folder(docs, run, search, tmp_path):
     )
     assert "<svg" in page.read_text()
     assert "Settings kept" in run("tune", docs, "--save", saved).out
-    assert Settings.load(saved).weights == "auto"
+    assert Settings.load(saved).auto
     assert len(search(docs, "pump", "--settings", saved, "-k", 2)) == 2
     assert "generated" in run("evaluate", docs / "corpus.jsonl").out
 

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from support import P, ids, notes, word_vectors
 
-from hybrid_rrf import HybridIndex, HybridRRFRetriever
+from hybrid_rrf import HybridIndex, HybridRRFRetriever, llama_index
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.legs import Leg, Ranking
 
 ALPHABETS = {"Latin": "bcdfghjklmnpqrtvwxz", "Cyrillic": "бвгджзклнпрстфцчшщ"}
 
@@ -89,21 +91,104 @@ def index():
 
 def test_automatic_weights_are_shown_and_add_up(index):
     for hit in index.search("pump seal"):
-        assert hit.metadata["rrf_rule"] == "sum(weight / (3 + rank)), auto weights"
+        assert hit.metadata["rrf_rule"] == "sum(weight / (7 + rank)), auto weights"
         votes = hit.metadata["rrf_legs"].values()
-        assert hit.score == math.fsum(vote["weight"] / (3 + vote["rank"]) for vote in votes)
+        assert hit.score == math.fsum(vote["weight"] / (7 + vote["rank"]) for vote in votes)
 
 
-def test_only_an_index_with_nothing_given_is_automatic(index):
-    plain = [
-        index.as_retriever(c=60),
-        index.as_llama_index_retriever(weights=[1, 1]),
+def test_wrappers_and_indexes_share_one_default(index):
+    defaults = [
         HybridRRFRetriever(retrievers=index.legs),
+        HybridRRFRetriever(retrievers=index.legs, weights="auto"),
+        llama_index.HybridRRFRetriever(index.legs),
+        index.as_retriever(),
     ]
-    assert [retriever.search("pump seal")[0].score for retriever in plain] == [2 / 61] * 3
-    asked = HybridRRFRetriever(retrievers=index.legs, weights="auto")
-    assert asked.search("pump") == index.as_retriever().search("pump") == index.search("pump")
-    assert "(9 + rank)" in index.as_retriever(weights="auto", c=9).search("pump").rule
+    assert all(retriever.search("pump seal") == index.search("pump seal") for retriever in defaults)
+    assert weights(index.search("pump seal")) == {"lexical": 1, "semantic": 1}
+
+
+def test_numbers_give_the_plain_formula(index):
+    plain = [index.as_retriever(c=60), index.as_llama_index_retriever(weights=[1, 1])]
+    assert [retriever.search("pump seal")[0].score for retriever in plain] == [2 / 61] * 2
+    assert "(9 + rank)), auto" in index.as_retriever(weights="auto", c=9).search("pump").rule
+
+
+class Listed(Leg):
+    """Returns its texts for any query, and counts how many of them are read."""
+
+    def __init__(self, texts, scores=None, kind=None):
+        self.texts, self.scores, self.kind, self.read = texts, scores, kind, 0
+
+    def search(self, request):
+        return Ranking(self.texts, self.load, self.scores, self.kind, filtered=True)
+
+    def load(self, positions):
+        self.read += len(positions)
+        return [Chunk(self.texts[at], self.texts[at], {}) for at in positions]
+
+
+def search(query, first, second, **settings):
+    return HybridRRFRetriever({"first": first, "second": second}, **settings).search(query)
+
+
+@pytest.mark.parametrize(
+    ("query", "exact", "near_miss", "weight"),
+    [
+        ("K-7", "seal k7", "seal K-70", 50),
+        ("24 V", "a 24V supply", "12 V at 24 A", 50),
+        ('is "oil pressure" low', "Oil pressure is low", "Oil the pressure cap", 50),
+        ("why does K-7 drip", "seal K-7", "seal K-9", 2),
+        ("why does it drip", "seal K-7", "seal K-9", 1),
+    ],
+)
+def test_a_leg_of_any_kind_gains_if_its_first_hit_is_exact(query, exact, near_miss, weight):
+    result = search(query, Listed([near_miss, "other", exact]), Listed([exact, near_miss]))
+    assert weights(result) == {"first": 1, "second": weight}
+    assert result[0].text == (near_miss if weight == 1 else exact)
+
+
+def test_a_reranker_does_not_overturn_an_exact_lookup():
+    def prefers_longer(query, texts):
+        return list(map(len, texts))
+
+    others = [f"seal K-{n}" for n in range(70, 99)]
+    legs = Listed(["K-7", *others]), Listed(others)
+    result = search("K-7", *legs, rerank=prefers_longer)
+    assert (result.fusion.lists["rerank"].ids[0], result[0].text) == ("seal K-70", "K-7")
+
+
+def test_a_code_costs_one_more_hit_read_a_leg():
+    def read(query):
+        legs = [Listed([f"{name} {n}" for n in range(100)]) for name in "ab"]
+        HybridRRFRetriever(legs).invoke(query)
+        return sum(leg.read for leg in legs)
+
+    assert read("seal K-7") - read("seal") == 2
+
+
+def numbered(start, stop):
+    return [f"chunk {n}" for n in range(start, stop)]
+
+
+FLAT, STEEP = [2 - n / 100 for n in range(60)], [9] + [2 - n / 100 for n in range(59)]
+
+
+@pytest.mark.parametrize(
+    ("query", "bm25_scores", "semantic", "weight", "noted"),
+    [
+        ("pump", STEEP, numbered(5, 65), 0.1, False),
+        ("pump", STEEP, numbered(0, 60), 1, False),
+        ("pump", STEEP, numbered(100, 160), 1, False),  # another corpus
+        ("pump", FLAT, numbered(5, 65), 1, False),
+        ("насос", FLAT, numbered(5, 65), 0.1, True),
+        ("насос", FLAT, numbered(4, 65), 1, False),
+        ("the α of a pump", FLAT, numbered(5, 65), 1, False),
+    ],
+)
+def test_a_leg_that_misses_what_bm25_plainly_found(query, bm25_scores, semantic, weight, noted):
+    result = search(query, Listed(numbered(0, 60), bm25_scores, "bm25"), Listed(semantic))
+    assert weights(result) == {"first": 1, "second": weight}
+    assert ("may not read" in notes(result[0])) == noted
 
 
 def test_minmax(index):

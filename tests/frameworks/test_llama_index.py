@@ -64,7 +64,7 @@ def test_the_annotation_survives_rerankers(hybrid):
     for reranker in (LLMRerank(llm=Chooser()), LongContextReorder()):
         top = reranker.postprocess_nodes(hybrid.retrieve("seal"), query_str="seal")[0]
         assert top.metadata["rrf_notice"] == NOTICE
-        assert top.metadata["rrf_score"] < 0.04
+        assert top.metadata["rrf_score"] < 0.3
 
 
 @pytest.mark.parametrize(

@@ -71,8 +71,8 @@ def test_a_whole_code_outweighs_its_parts():
 def test_terms_change_only_with_the_analysis_version():
     terms = Analyzer().document("fs.readFile opens the Café's 水泵")
     assert (VERSION, " ".join(terms)) == (
-        1,
-        "fs.readfile fs readfil read file open ~the cafe 水泵 水 泵 ^fs.readfile @Latin",
+        2,
+        "fs.readfile fsreadfil fs readfil read file open ~the cafe 水泵 水 泵 ^fs.readfile @Latin",
     )
 
 

@@ -1,6 +1,7 @@
 """LangChain retrievers over rank-bm25: ours, and `langchain-community`'s `BM25Retriever`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,7 +16,9 @@ from hybrid_rrf.core.capabilities import Copy
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.threads import ForkSafeLock
-from hybrid_rrf.core.weighing import lexical_trust
+from hybrid_rrf.core.weighing import keyword_confidence
+from hybrid_rrf.lexical.analysis import Analyzer
+from hybrid_rrf.lexical.order import exact_first
 from hybrid_rrf.lexical.postings import Postings
 
 _OWNERS = ("hybrid_rrf.langchain.rank_bm25", "langchain_community.retrievers.bm25")
@@ -30,12 +33,18 @@ class RankBM25Leg(Leg, Copy, StandsIn):
         self.retriever = retriever
 
     def search(self, request: Request) -> Ranking:
+        analyse = self.retriever.preprocess_func
+        if not isinstance(analyse, Analyzer):
+            return self._bm25(analyse(request.query), request)
+        query = analyse.query(request.query)
+        return exact_first(partial(self._bm25, query.terms), query, request)
+
+    def _bm25(self, terms: Sequence[str], request: Request) -> Ranking:
         documents, vectorizer = self.retriever.docs, self.retriever.vectorizer
         if vectorizer is None:
             return Ranking.of([], [])
         if len(documents) != vectorizer.corpus_size:
             raise ValueError("its documents no longer match its BM25 statistics; build it again")
-        terms = self.retriever.preprocess_func(request.query)
         scores, matched = score(vectorizer, terms)
         rows = best_rows(scores, matched, request, lambda row: documents[row].metadata)
         found = [documents[row] for row in rows]
@@ -45,7 +54,7 @@ class RankBM25Leg(Leg, Copy, StandsIn):
             scores[rows].tolist(),
             "bm25",
             filtered=True,
-            confidence=lexical_trust(terms, vectorizer.doc_freqs[rows[0]] if rows else ()),
+            confidence=keyword_confidence(terms, vectorizer.doc_freqs[rows[0]] if rows else ()),
         )
 
     def stand_in(self, count: int) -> Any:

@@ -16,11 +16,11 @@ from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, keys_of
 from hybrid_rrf.core.plan import Options, Plan
 from hybrid_rrf.core.rendering import printable
-from hybrid_rrf.core.settings import Settings
+from hybrid_rrf.core.settings import Settings, unpack_settings
 from hybrid_rrf.files.folder import FILE_KEY, digest, is_beir, sync
 from hybrid_rrf.index.embedded.database import is_index
 from hybrid_rrf.index.embedding import Embedder
-from hybrid_rrf.index.hybrid_index import HybridIndex, with_auto_default
+from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.local_model import DEFAULT_MODEL
 
 
@@ -124,7 +124,7 @@ def _options(arguments: Namespace) -> Options:
         raise FilterError(f'--filter is not JSON such as \'{{"team": "red"}}\': {error}') from None
     if arguments.filter is not None and not isinstance(where, dict):
         raise FilterError('--filter must be a JSON object, such as \'{"team": "red"}\'.')
-    return Options(**vars(Settings(**with_auto_default(given))), filter=parse_filter(where))
+    return Options(**vars(Settings(**unpack_settings(given))), filter=parse_filter(where))
 
 
 def _model(arguments: Namespace) -> Any:

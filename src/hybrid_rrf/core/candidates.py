@@ -56,6 +56,16 @@ def as_list(ranking: Ranking) -> RankedList:
     return RankedList(ids, ranking.scores, ranking.score_kind, ranking.confidence)
 
 
+def first_text(rankings: Mapping[str, Ranking], name: str) -> str:
+    """The text of a leg's first hit, with its metadata, since a leg may search a title too."""
+    try:
+        [chunk] = rankings[name].load([0])
+    except Exception as error:
+        raise leg_failure({name: error}) from error
+    values = [chunk.text, *chunk.metadata.values()] if chunk else []
+    return " | ".join(value for value in values if isinstance(value, str))
+
+
 def load(
     best: Sequence[Fused], rankings: Mapping[str, Ranking], filters: Filters
 ) -> dict[str, list[Chunk]]:

@@ -18,6 +18,7 @@ class RankedList:
     scores: Sequence[float] | None = None
     score_kind: str | None = None
     confidence: Confidence = Confidence()  # noqa: RUF009
+    latin_query: bool = True  # most embedding models read the Latin script
 
     def first(self, count: int) -> "RankedList":
         """The list down to a depth."""

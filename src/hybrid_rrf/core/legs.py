@@ -38,6 +38,7 @@ class Confidence:
 
     factor: float = 1.0
     reason: str | None = None
+    one_word: bool = False  # whether BM25's best hit holds only one of several query terms
 
 
 @dataclass(slots=True)

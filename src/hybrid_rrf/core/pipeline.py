@@ -10,7 +10,7 @@ from functools import partial
 from itertools import combinations, compress
 from typing import Any, TypeVar
 
-from hybrid_rrf.core.candidates import admit, as_list, cut, fullest, load
+from hybrid_rrf.core.candidates import admit, as_list, cut, first_text, fullest, load
 from hybrid_rrf.core.capabilities import Local
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.errors import leg_failure
@@ -24,6 +24,7 @@ from hybrid_rrf.core.results import Hit, SearchResult, annotate
 from hybrid_rrf.core.running import Outcome, Task, one_search, run_all
 from hybrid_rrf.core.scope import Scope, StoreCheck, check_required, scope_of
 from hybrid_rrf.core.settings import MAX_DEPTH, RERANK, check_count
+from hybrid_rrf.core.weighing import with_evidence
 
 T = TypeVar("T")
 # How a framework's class calls a leg, so that the call shows in that framework's traces.
@@ -79,7 +80,7 @@ def search(
     answers = _run_legs(plan, scope, requests, observe)
     notes = _failure_notes(plan, answers, essential=not answers.values)
     rankings = _recheck(plan, answers)
-    found = _candidates(plan, scope, rankings, depths, count, hits_only)
+    found = _candidates(plan, query, scope, rankings, depths, count, hits_only)
     seconds = answers.seconds
     if reranks and found.copies:
         vote = _rerank(plan, query, found)
@@ -196,6 +197,7 @@ def _failure_notes(plan: Plan, outcome: Outcome[T], essential: bool = False) -> 
 
 def _candidates(
     plan: Plan,
+    query: str,
     scope: Scope,
     answers: Mapping[str, Ranking],
     depths: Mapping[str, int],
@@ -218,7 +220,10 @@ def _candidates(
         ]
         admitted = admit(identified.rankings, scope.filters, checked)
         rankings = {n: cut(n, r, depths[n], plan.min_scores[n]) for n, r in admitted.items()}
-        fusion, notes = plan.fuse({name: as_list(ranking) for name, ranking in rankings.items()})
+        lists = {name: as_list(ranking) for name, ranking in rankings.items()}
+        if plan.settings.auto or not hits_only:  # `tune` tries the automatic weights on a result
+            lists = with_evidence(query, lists, partial(first_text, rankings))
+        fusion, notes = plan.fuse(lists)
         best = fusion.top(count)
         found = Candidates(identified, rankings, fusion, notes, load(best, rankings, scope.filters))
         if len(found.copies) == len(best) and not _twins(plan, found):

@@ -64,7 +64,9 @@ class Settings(FusionOptions):
 
     @property
     def auto(self) -> bool:
-        """Whether the weights are chosen for each query."""
+        """Whether the weights are chosen for each query, as they are if no formula is given."""
+        if self.weights is None:
+            return self.c is None and self.method == "rrf"
         return isinstance(self.weights, str) and self.weights == "auto"
 
     def leg_weights(self, names: Sequence[str]) -> dict[str, float]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hybrid_rrf.core.exact import codes_in, only_names
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.core.pipeline import checked_query
@@ -21,7 +22,6 @@ from hybrid_rrf.files.tables import (
     read_text,
     take,
 )
-from hybrid_rrf.lexical.analysis import codes_in, only_names
 
 ALL = "all"
 _IDS, _TEXTS = ("id", "_id", "query_id", "qid"), ("query", "question", "text")

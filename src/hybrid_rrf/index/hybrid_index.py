@@ -18,7 +18,6 @@ from hybrid_rrf.core.identity import PlaceKeys
 from hybrid_rrf.core.legs import Leg
 from hybrid_rrf.core.plan import Options, Plan
 from hybrid_rrf.core.results import SearchResult
-from hybrid_rrf.core.settings import unpack_settings
 from hybrid_rrf.core.unicode import encodable
 from hybrid_rrf.index.embedded.store import LocalStore
 from hybrid_rrf.index.embedding import LOCAL_PREFIX, Embedder, to_embedder
@@ -267,10 +266,10 @@ class HybridIndex:
 
         self._store, self._embedder, self.settings = store, embedder, settings
         self._former_ids = FormerIds(store, settings.place_keys)
-        self.legs: dict[str, Leg] = {"lexical": LexicalLeg(store)}
+        self.legs: dict[str, Leg] = {"lexical": LexicalLeg(store, settings.search_metadata)}
         if embedder:
             self.legs["semantic"] = SemanticLeg(store, embedder, self._model_check)
-        self.plan = Plan(self.legs, Options(weights="auto"))
+        self.plan = Plan(self.legs, Options())
         return self
 
     def _subset(self, ids: Sequence[str]) -> "HybridIndex":
@@ -298,14 +297,6 @@ class HybridIndex:
         if vectors := {searched_text(chunk, keys): chunk.vector for chunk in stored}:
             for chunk in bare:
                 chunk.vector = vectors.get(searched_text(chunk, keys))
-
-
-def with_auto_default(settings: dict[str, Any]) -> dict[str, Any]:
-    """A retriever over an index weighs its legs by itself, unless it is given weights or c."""
-    arguments = unpack_settings(settings)
-    if arguments.get("weights") is None and arguments.get("c") is None:
-        arguments["weights"] = "auto"
-    return arguments
 
 
 def _choose_embedder(

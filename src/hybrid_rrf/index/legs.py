@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
@@ -12,14 +13,16 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.running import once
-from hybrid_rrf.core.weighing import lexical_trust
+from hybrid_rrf.core.weighing import keyword_confidence
 from hybrid_rrf.index.embedding import Embedder
 from hybrid_rrf.index.memory import MemoryStore
 from hybrid_rrf.index.model_check import ModelCheck
 from hybrid_rrf.index.records import as_vector
+from hybrid_rrf.index.searched_text import searched_text
 from hybrid_rrf.index.store import Store, View
 from hybrid_rrf.index.trust import Literacy
 from hybrid_rrf.lexical.analysis import script_of
+from hybrid_rrf.lexical.order import exact_first
 
 
 class IndexLeg(Leg, Local, Scans):
@@ -54,12 +57,19 @@ class LexicalLeg(IndexLeg, Refreshes):
 
     name = "lexical"
 
+    def __init__(self, store: Store, search_metadata: Sequence[str]) -> None:
+        super().__init__(store)
+        self._text_of = partial(searched_text, search_metadata=search_metadata)
+
     def search(self, request: Request) -> Ranking:
         view = self._view()
         query = view.analyzer.query(request.query)
-        ranking, held = view.lexical(query.terms, request)
-        confidence = lexical_trust(query.terms, held, query.identifiers, query.is_lookup)
-        return replace(ranking, confidence=confidence)
+
+        def bm25(request: Request) -> Ranking:
+            ranking, held = view.lexical(query.terms, request)
+            return replace(ranking, confidence=keyword_confidence(query.terms, held))
+
+        return exact_first(bm25, query, request, self._text_of)
 
     def refresh(self) -> None:
         self.store.refresh()

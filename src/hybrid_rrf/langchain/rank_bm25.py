@@ -1,6 +1,9 @@
 """A small rank-bm25 retriever, so that nothing here needs `langchain-community`."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any, Self
 
 from langchain_core.documents import Document
@@ -11,6 +14,7 @@ from hybrid_rrf.adapters.langchain_any import to_documents
 from hybrid_rrf.adapters.rank_bm25 import RankBM25Leg
 from hybrid_rrf.core.errors import require
 from hybrid_rrf.core.legs import Request
+from hybrid_rrf.lexical.analysis import MARKS, Analyzer
 
 
 class RankBM25Retriever(BaseRetriever):
@@ -37,11 +41,17 @@ class RankBM25Retriever(BaseRetriever):
         require("rank_bm25", "chroma")
         from rank_bm25 import BM25Okapi
 
-        from hybrid_rrf.lexical.analysis import Analyzer
-
         docs, analyse = list(documents), preprocess_func or Analyzer(language)
-        corpus = [analyse(document.page_content) for document in docs]
+        terms_of = analyse.document if isinstance(analyse, Analyzer) else analyse
+        corpus = [terms_of(document.page_content) for document in docs]
         vectorizer = BM25Okapi(corpus, **bm25_params or {}) if any(corpus) else None
+        if vectorizer:
+            # Lucene's IDF. That of rank-bm25 is 0 or less for a term in half of the documents.
+            holding = Counter(chain.from_iterable(vectorizer.doc_freqs))
+            vectorizer.idf = {t: math.log((len(docs) + 1) / (n + 0.5)) for t, n in holding.items()}
+        if vectorizer and isinstance(analyse, Analyzer):
+            vectorizer.doc_len = [sum(t[0] not in MARKS for t in terms) for terms in corpus]
+            vectorizer.avgdl = sum(vectorizer.doc_len) / len(docs) or 1
         return cls(docs=docs, vectorizer=vectorizer, preprocess_func=analyse, **fields)
 
     def _get_relevant_documents(self, query: str, *, run_manager: Any) -> list[Document]:

@@ -59,8 +59,8 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         retrievers: The legs, as a list or a dict by name.
         k: How many documents to return. A call may give its own.
         depth: How many candidates to ask each leg for; one number, or one for each leg.
-        c: The constant in `weight / (c + rank)`. None means 60, unless the weights are "auto".
-        weights: A list, a dict by leg name, or "auto". By default each leg has 1.
+        c: The constant in `weight / (c + rank)`. By default 7, or 60 with fixed weights.
+        weights: A list, a dict by leg name, or "auto", the default. With `c` alone, 1 each.
         method: "rrf", or "minmax" to fuse normalised scores.
         min_score: For each leg, the raw score below which its hits do not count.
         settings: A `Settings` object or TOML file with any of the above.
