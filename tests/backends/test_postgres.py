@@ -179,7 +179,7 @@ def test_most_conditions_and_their_opposites_are_pushed_down_exactly(varied):
     tests = [{"$in": [value]} for value in ODD if isinstance(value, str) and "T" not in value]
     tests += [{op: value} for op in ("$gt", "$lte") for value in ("a", "\uffff", 1, 1.5)]
     tests += [{"$in": [*range(1, 40), "red", True]}, 1.0]
-    sources = [{key: test} for test in tests for key in ("x", "x.y")] + [{"a.b": "red"}]
+    sources = [{"x": test} for test in tests]
     for source in sources:
         assert check_pushdown(*varied, source), source
         assert check_pushdown(*varied, {"$not": source}), source
@@ -448,14 +448,6 @@ class LangChainSuite(PostgresSuite):
             allowed = set(ids(store.similarity_search("pump", 20, filter=source)))
             found = HybridRRFRetriever([bm25, leg]).search("pump").legs
             assert [set(hits) for hits in found.values()] == [allowed, allowed], source
-
-    def test_a_filter_that_the_store_would_refuse_has_our_meaning(self):
-        documents = named(Document(f"pump {n}", metadata={"n": n}) for n in range(5))
-        leg = self.fill(documents).as_retriever(
-            search_kwargs={"filter": {"n": {"$gt": 1, "$lt": 3}}}
-        )
-        retriever = HybridRRFRetriever([RankBM25Retriever.from_documents(documents), leg])
-        assert ids(retriever.invoke("pump")) == [documents[2].id]
 
     def test_hits_pair_after_langchains_index(self):
         documents, store = assign_ids(teams()), self.fill([])

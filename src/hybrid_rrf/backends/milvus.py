@@ -123,13 +123,6 @@ class Milvus(Backend):
         _, is_exact = pushable(condition, lambda _: True, self.holds_nodes)
         return condition if is_exact and schema and self._test(schema, condition, False) else None
 
-    def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
-        schema = self._schema()
-        return {
-            **self.arguments,
-            self.EXPRESSION: self._expression(schema, where) if schema else "",
-        }
-
     def chunk_of(self, hit: Any) -> Chunk:
         chunk, schema = super().chunk_of(hit), self._schema()
         if self.holds_nodes or not schema:

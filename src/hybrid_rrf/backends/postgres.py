@@ -43,7 +43,7 @@ _FACTS = sa.text("""
 """)
 _XMIN = sa.cast(sa.column("xmin"), sa.Text)  # the transaction that last wrote a row
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_WORD = re.compile(r"(?!true$|false$)[^\W\d].*")  # no other JSON value has the same text
+_WORD = re.compile(r"(?!true$|false$|[-.0-9eE]+$)[\w .,@-]+", re.ASCII)
 
 
 class Postgres(Backend):
@@ -91,18 +91,8 @@ class Postgres(Backend):
     def written_filter(self) -> Filter | None:
         source = self.arguments.get("filter") or {}
         others = {self.table.id.name, self.table.text.name}  # PGVectorStore filters on these too
-        is_simple = all(
-            key.isidentifier() and key not in others and type(value) is str and _WORD.match(value)
-            for key, value in source.items()
-        )
-        return parse_filter(source) if is_simple else None
-
-    def rejects_filter(self) -> bool:
-        try:
-            self._restrictions()
-        except (ValueError, NotImplementedError, IndexError):
-            return True
-        return False
+        on_metadata = all(key.isidentifier() and key not in others for key in source)
+        return parse_filter(source) if on_metadata and all(map(_is_word, source.values())) else None
 
     def version(self) -> Hashable:
         if not (facts := self._facts()) or facts.is_view:
@@ -160,32 +150,22 @@ class Postgres(Backend):
 
     def _test(self, condition: Condition, negated: bool) -> Any:
         key, op, values = condition.key, condition.op, [value for _, value in condition.operands]
-        subject = self._value([key])
-        if "." in key:
-            subject = sa.func.coalesce(
-                sa.func.nullif(subject, _json(None)), self._value(key.split("."))
-            )
-        elif op == "$in" and self.table.scope:  # PGVector has a GIN index for this form
-            subject, values = (
-                self.table.document,
-                [{key: v} for one in values for v in (one, [one])],
-            )
-        if op == "$in":  # a JSON value contains itself, and a list its members
-            test = subject.bool_op("@>")(sa.any_(sa.literal(values, ARRAY(JSONB, dimensions=1))))
+        document, columns = self.table.document, self.table.columns
+        stored = columns.get(key, document.op("->")(sa.cast(key, sa.Text)).cast(JSONB))
+        if op == "$substring":  # `pushable` looks for a key in a stored node
+            test = sa.func.strpos(document.op("->>")(key), values[0]) > 0
         elif op in SIGNS:  # a JSON path compares like with like, and text by code point
             path = sa.cast(f"strict $[*] ? (@ {SIGNS[op]} $operand)", JSONPATH)
-            members = _json([]).op("||")(subject)  # a single value becomes a list of one
+            members = _json([]).op("||")(stored)  # a single value becomes a list of one
             test = sa.func.jsonb_path_exists(members, path, _json({"operand": values[0]}))
-        else:  # `pushable` looks for a key in a stored node
-            test = sa.func.strpos(self.table.document.op("->>")(key), values[0]) > 0
+        elif self.table.scope:  # PGVector has a GIN index for this form
+            test = _contains_any(document, [{key: form} for v in values for form in (v, [v])])
+        else:
+            test = _contains_any(stored, values)
+            if key not in columns and len(values) == 1 and _is_word(values[0]):
+                # Looking for a word in a json column takes half as long as parsing it.
+                test = sa.case((sa.func.strpos(document.cast(sa.Text), values[0]) > 0, test))
         return sa.Grouping(test).is_not(True) if negated else test  # it is NULL for a missing key
-
-    def _value(self, path: list[str]) -> Any:
-        in_column = path[0] in self.table.columns
-        value = self.table.columns[path[0]] if in_column else self.table.document
-        for key in path[1:] if in_column else path:
-            value = value.op("->")(sa.cast(key, sa.Text))
-        return sa.cast(value, JSONB)
 
     def _settings(self, count: int, goes_on: bool) -> Any:
         """A statement whose settings last only for its transaction."""
@@ -217,9 +197,18 @@ class LlamaIndexPostgres(Postgres):
 
 
 def _can_test(condition: Condition) -> bool:
-    return condition.op in SIGNS or (
-        condition.op == "$in" and len(condition.operand) <= _MOST_VALUES
-    )
+    is_short_list = condition.op == "$in" and len(condition.operand) <= _MOST_VALUES
+    return "." not in condition.key and (is_short_list or condition.op in SIGNS)
+
+
+def _is_word(value: Any) -> bool:
+    """Whether this is a string that JSON never escapes, and whose text no other value has."""
+    return isinstance(value, str) and bool(_WORD.fullmatch(value))
+
+
+def _contains_any(stored: Any, values: list[Any]) -> Any:
+    """A JSON value contains itself, and a list contains its members."""
+    return stored.bool_op("@>")(sa.any_(sa.literal(values, ARRAY(JSONB, dimensions=1))))
 
 
 def _is_among(column: Any, ids: Sequence[str], uuids: bool = False) -> Any:
