@@ -3,9 +3,12 @@ import subprocess
 import sys
 
 import pytest
+from fpdf import FPDF
 
 from hybrid_rrf import NOTICE, HybridIndex, Settings
 from hybrid_rrf.cli.main import main
+from hybrid_rrf.files.documents import digest
+from hybrid_rrf.files.folder import FILE_KEY
 
 PAGE = "# Pumps\n\nReplace the gasket: ERR_NO_SEAL.\n"
 TABLE = 'id,text,year\nr1,"Oil the gasket, twice",2020\nr2,Fan belt,2024\n'
@@ -141,12 +144,86 @@ def test_ids_do_not_depend_on_earlier_runs(docs, search):
     assert found(search(docs, "gasket")) == ["1"]
 
 
-def test_a_folder_that_turns_up_empty_does_not_empty_the_index(docs, run, tmp_path):
+def test_the_last_file_takes_its_text_with_it(docs, run, tmp_path):
     (docs / "a.md").write_text(PAGE)
     run("index", docs, tmp_path / "index", "--model", "none")
     (docs / "a.md").unlink()
-    run("index", docs, tmp_path / "index", status=2)
-    assert len(HybridIndex(tmp_path / "index")) == 1
+    assert "0 chunks" in run("index", docs, tmp_path / "index").out
+    assert len(HybridIndex(tmp_path / "index")) == 0
+
+
+def test_a_bad_row_loses_nothing_and_fails_the_run(docs, run, search, tmp_path):
+    index = tmp_path / "index"
+    (docs / "a.csv").write_text(TABLE)
+    run("index", docs, index, "--model", "none")
+    (docs / "a.csv").write_text(TABLE + "r3,too,many,cells\n")
+    (docs / "b.csv").write_text("id,text\nr1,Spare gasket\n")
+    error = run("index", docs, index, status=2).err
+    assert "a.csv, line 4" in error and "keeps any chunks" in error
+    assert found(search(index, "gasket belt")) == ["b.csv#r1", "r1", "r2"]
+    (docs / "a.csv").write_text("id,text\nr3,New belt\n")
+    run("index", docs, index)
+    assert found(search(index, "gasket belt")) == ["r1", "r3"]
+
+
+def test_files_that_an_older_reader_indexed_are_read_again(docs, run, search, tmp_path):
+    text = 'text,price\ngasket,"1,200.25"\n'
+    (docs / "a.csv").write_text(text)
+    tag = f"{digest(str(docs.resolve()))}/a.csv@{digest(text)}"
+    old = {"id": "a.csv#1", "text": "gasket", "metadata": {"price": "1,200.25", FILE_KEY: tag}}
+    HybridIndex(tmp_path / "index", None).upsert([old])
+    run("index", docs, tmp_path / "index")
+    assert [hit["metadata"]["price"] for hit in search(tmp_path / "index", "gasket")] == [1200.25]
+
+
+def test_a_hit_shows_its_file_and_the_rest_is_counted(docs, run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    manual = FPDF()
+    scan = FPDF()
+    scan.add_page()
+    scan.output(docs / "scan.pdf")
+    manual.set_font("helvetica")
+    for text in ("Contents", "Oil the gasket"):
+        manual.add_page()
+        manual.cell(text=text)
+    manual.output(docs / "manual.pdf")
+    (docs / "page.html").write_text("<p>A gasket")
+    (docs / "pump.py").write_text("\n\ndef gasket(): ...")
+    (docs / "parts.csv").write_text("id,text\nr1,gasket\n")
+    for name in ("a.png", "b.PNG", "c.xlsx", "NOTES", "~$open.docx"):
+        (docs / name).write_text("gasket")
+    out, err = run("search", docs, "gasket", "--model", "none")
+    for place in ("manual.pdf#2, page 2", "page.html#1", "pump.py#1", "r1, parts.csv"):
+        assert place in out
+    assert "4 in all: 2 .png, 1 without a suffix, 1 .xlsx\n" in err
+    assert "scan.pdf has no text" in err
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'id,text,price\na,pump café,"1,200.25"\nb,pump,"9,50"\nc,pump,3\n',
+        "id;text;price\na;pump café;1.200,25 €\nb;pump;9,50 €\nc;pump;3,00 €\n",
+    ],
+)
+def test_prices_as_excel_saves_them(docs, run, search, table):
+    (docs / "a.csv").write_bytes(table.encode("cp1252"))
+    assert "as cp1252" in run("search", docs, "café", "--model", "none").err
+    assert found(search(docs, "pump", "--filter", '{"price": {"$gte": 9.5}}')) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "bound"), [("1,200", 5), ("on request", 5), ("03/04/2026", "2026-01-01")]
+)
+def test_a_value_that_a_range_cannot_test_is_named(docs, run, cell, bound):
+    (docs / "a.csv").write_text(f"text;x\npump;{bound}\n")
+    arguments = "search", docs, "pump", "--model", "none", "--filter"
+    assert not run(*arguments, json.dumps({"x": {"$gte": bound}})).err
+    (docs / "a.csv").write_text(f"text;x\npump;{bound}\npump;{cell}\n")
+    assert (
+        f"cannot compare x {cell!r} in a.csv#2"
+        in run(*arguments, json.dumps({"x": {"$gte": bound}})).err
+    )
 
 
 def test_a_mistyped_model_is_not_remembered(docs, run, tmp_path):
@@ -161,21 +238,19 @@ def test_queries_are_not_indexed_and_unknown_labels_do_not_pass(docs, run):
     (docs / "q.csv").write_text("query,relevant\ngasket,q.csv\n")
     arguments = "evaluate", docs, docs / "q.csv", "--model", "none", "--fail-on-regression"
     out, err = run(*arguments, status=2)
-    assert "such as 'q.csv', are neither" in out
+    assert "such as 'q.csv') match no chunk" in out
     assert "No leg found any label" in err
 
 
 def test_an_unreadable_file_is_named_and_stops_nothing(docs, run):
     (docs / "good.md").write_text(PAGE)
-    (docs / "legacy.txt").write_bytes("gasket café".encode("cp1252"))
+    (docs / "binary.txt").write_bytes(b"gasket\0")
     (docs / "broken.jsonl").write_text('{"text": "x"}\n{')
-    (docs / "half.jsonl").write_text('{"text": "\\ud800"}')
+    (docs / "cut.pdf").write_text("%PDF-1.7")
     (docs / "link.md").symlink_to("nowhere")
     out, err = run("search", docs, "gasket", "--model", "none")
     assert "good.md" in out
-    assert all(
-        name in err for name in ("legacy.txt", "broken.jsonl, line 2", "half.jsonl", "link.md")
-    )
+    assert all(name in err for name in ("binary.txt", "broken.jsonl, line 2", "cut.pdf", "link.md"))
 
 
 def test_a_named_index(docs, run, search, tmp_path):

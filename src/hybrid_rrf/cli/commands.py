@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -13,11 +14,12 @@ import hybrid_rrf
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.errors import FilterError, require
 from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Filter, keys_of
+from hybrid_rrf.core.filters import COMPARISONS, Filter, conditions_of, keys_of, look_up
 from hybrid_rrf.core.plan import Options, Plan
 from hybrid_rrf.core.rendering import printable
 from hybrid_rrf.core.settings import Settings, unpack_settings
-from hybrid_rrf.files.folder import FILE_KEY, digest, is_beir, sync
+from hybrid_rrf.files.documents import digest
+from hybrid_rrf.files.folder import FILE_KEY, is_beir, sync
 from hybrid_rrf.index.embedded.database import is_index
 from hybrid_rrf.index.embedding import Embedder
 from hybrid_rrf.index.hybrid_index import HybridIndex
@@ -29,7 +31,7 @@ def search(arguments: Namespace) -> None:
     pipeline.checked_query(arguments.query)
     options = _options(arguments)
     corpus = _open(arguments)
-    _warn_of_unknown_keys(corpus, options.filter)
+    _check_filter(corpus, options.filter)
     result = pipeline.search(Plan(corpus.legs, options), arguments.query)
     for hit in result:
         hit.metadata.pop(FILE_KEY, None)
@@ -50,8 +52,10 @@ def index(arguments: Namespace) -> None:
     target = HybridIndex(
         arguments.index, _model(arguments), language=arguments.language, reembed=arguments.reembed
     )
-    files = sync(target, arguments.path, _warn, arguments.replace)
+    files, unreadable = sync(target, arguments.path, _warn, arguments.replace)
     print(printable(f"{arguments.index}: {len(target):,} chunks from {files:,} files"))
+    if unreadable:
+        raise ValueError(f"Could not read {unreadable:,} of the files. Mend or remove them.")
 
 
 def evaluate(arguments: Namespace) -> int:
@@ -106,9 +110,11 @@ def _report(arguments: Namespace, may_generate: bool) -> Any:
         raise ValueError("Tuning needs labelled queries. Give a JSON Lines or CSV file of them.")
     queries = labelled and load_queries(labelled)  # a bad row is reported before any embedding
     corpus = _open(arguments)
-    _warn_of_unknown_keys(corpus, options.filter)
+    _check_filter(corpus, options.filter)
     queries = queries or hybrid_rrf.identifier_queries(corpus)
-    return hybrid_rrf.evaluate(Plan(corpus.legs, options), queries, options.k)
+    report = hybrid_rrf.evaluate(Plan(corpus.legs, options), queries, options.k)
+    report.about["corpus"] = f"{arguments.path}, {len(corpus):,} chunks"
+    return report
 
 
 def _options(arguments: Namespace) -> Options:
@@ -143,21 +149,39 @@ def _open(arguments: Namespace) -> HybridIndex:
     folder = platformdirs.user_cache_path("hybrid-rrf") / "indexes" / name
     folder.mkdir(0o700, parents=True, exist_ok=True)  # the files' text may be private
     corpus = HybridIndex(folder, _model(arguments), language=arguments.language)
-    sync(corpus, path, _warn, without=getattr(arguments, "queries", None))
+    # Queries and reports hold the queries' very words, so they would be the best hits.
+    own_files = [vars(arguments).get(name) for name in ("queries", "html", "settings", "save")]
+    sync(corpus, path, _warn, without=[file for file in own_files if file])
     return corpus
 
 
-def _warn_of_unknown_keys(corpus: HybridIndex, where: Filter | None) -> None:
-    """A column's name in another case would otherwise look like a search that found nothing."""
-    wanted, seen = keys_of(where) if where else set(), set[str]()
-    for chunk in corpus if wanted else ():
+def _check_filter(corpus: HybridIndex, where: Filter | None) -> None:
+    """A misspelt key, or text under a range of numbers, would look like a lack of matches."""
+    missing, seen = keys_of(where) if where else set(), set[str]()
+    conditions = conditions_of(where) if where else []
+    bounds = {c.key: c.operand[1] for c in conditions if c.op in COMPARISONS}
+    for chunk in corpus if where else ():
         seen.update(chunk.fields)
-        if wanted <= seen:
+        missing = {key for key in missing if look_up(chunk.fields, key) is None}
+        for key, bound in list(bounds.items()):
+            value = look_up(chunk.fields, key)
+            if isinstance(value, str | int | float) and _form(value) != _form(bound):
+                _warn(
+                    f"The filter cannot compare {key} {value!r:.40} in {chunk.id} with {bound!r}."
+                )
+                del bounds[key]
+        if not (missing or bounds):
             return
-    for key in sorted(wanted - seen):
+    for key in sorted(missing):
         _warn(
             f"No chunk has the filter's key {key!r}. They have {sorted(seen - {FILE_KEY})!s:.300}."
         )
+
+
+def _form(value: str | float) -> str:
+    if not isinstance(value, str):
+        return "number"
+    return "ISO date" if re.match(r"\d{4}(-\d\d|$)", value) else "text"
 
 
 def _warn(warning: str) -> None:

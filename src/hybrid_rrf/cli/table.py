@@ -43,7 +43,10 @@ def _describe(hit: Hit, query: str, terms: set[str], analyzer: Analyzer) -> Text
         for word, found in list(zip(words, shared, strict=True))[start : start + _EXCERPT]
     )
     excerpt.truncate(_EXCERPT, overflow="ellipsis")
-    cell = Text.assemble((printable(hit.id), "bold cyan"), "\n", "…" if start else "", excerpt)
+    source, page = str(hit.metadata.get("source", "")), hit.metadata.get("page")
+    place = hit.id if hit.id.startswith(source) else f"{hit.id}, {source}"
+    heading = printable(place if page is None else f"{place}, page {page}")
+    cell = Text.assemble((heading, "bold cyan"), "\n", "…" if start else "", excerpt)
     held = set().union(*shared)
     matched = [
         word.strip(_PUNCTUATION)

@@ -13,13 +13,12 @@ from hybrid_rrf.core.exact import codes_in, only_names
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.core.pipeline import checked_query
+from hybrid_rrf.files.formats import FileError, read_file
 from hybrid_rrf.files.tables import (
     DELIMITED,
     TABLES,
-    FileError,
     column_name,
     read_rows,
-    read_text,
     take,
 )
 
@@ -52,7 +51,7 @@ def load_queries(source: str | os.PathLike[str] | Iterable[Any]) -> list[Labelle
     elif path.is_dir():
         path, rows = path / "queries.jsonl", _beir_rows(path)
     elif path.suffix.lower() in TABLES:
-        rows = read_rows(path, read_text(path), (*_IDS, *_TEXTS, *_LABELS, *_TYPES))
+        rows = read_rows(path, read_file(path)[0], (*_IDS, *_TEXTS, *_LABELS, *_TYPES))
     else:
         raise FileError(path, "queries are read from .jsonl, .csv or .tsv, or a BEIR folder.")
     tabular = path is not None and path.suffix.lower() in DELIMITED
@@ -160,7 +159,7 @@ def _beir_rows(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     qrels = folder / "qrels" / "test.tsv"
     labels: dict[str, dict[str, int]] = defaultdict(dict)
     lines = {}
-    for line, row in read_rows(qrels, read_text(qrels), ("query_id", "corpus_id", "score")):
+    for line, row in read_rows(qrels, read_file(qrels)[0], ("query_id", "corpus_id", "score")):
         query_id, corpus_id, score = take(row, _IDS), take(row, _LABELS), take(row, _GRADES)
         try:
             if None in (query_id, corpus_id, score):
@@ -170,7 +169,7 @@ def _beir_rows(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             raise FileError(qrels, error, line) from None
         lines[query_id] = line
     path = folder / "queries.jsonl"
-    for line, row in read_rows(path, read_text(path), ()):
+    for line, row in read_rows(path, read_file(path)[0], ()):
         query_id = str(take(dict(row), _IDS))
         lines.pop(query_id, None)
         if labels.get(query_id):

@@ -1,26 +1,26 @@
 """Keep an index equal to a folder or a file."""
 
-import hashlib
 import os
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.files.documents import SUFFIXES, read_chunks
-from hybrid_rrf.files.tables import TABLES, FileError, read_text
+from hybrid_rrf.files.documents import SUFFIXES, digest, read_chunks
+from hybrid_rrf.files.formats import FileError, read_file
+from hybrid_rrf.files.tables import TABLES
 from hybrid_rrf.index.embedded.database import is_index
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.records import checked
 
-# Which state of which file a chunk was read from. A record's source and version are its own.
+# Under this key each chunk has a tag, FOLDER/SOURCE@VERSION, for the file that it was read from.
+# Its `source` and `version` would not do, because a record may bring its own.
 FILE_KEY = "indexed_file"
+_READER_VERSION = 2  # raise it when the same file would give other chunks, so that it is read again
 _SKIPPED_FOLDERS = ("node_modules", "__pycache__", "site-packages")
+_HIDDEN = (".", "~$")  # Word keeps a lock file, ~$name.docx, beside an open document
 
-
-def digest(text: str) -> str:
-    """A short name for a path or for a file's content."""
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:12]
+Warn = Callable[[str], None]
 
 
 def is_beir(folder: Path) -> bool:
@@ -28,99 +28,107 @@ def is_beir(folder: Path) -> bool:
     return (folder / "corpus.jsonl").is_file() and (folder / "queries.jsonl").is_file()
 
 
+def source_in(tag: str) -> str:
+    """The file's path within its folder."""
+    return tag.partition("/")[2].rpartition("@")[0]
+
+
 def sync(
     index: HybridIndex,
     root: Path,
-    warn: Callable[[str], None],
+    warn: Warn,
     take_over: bool = False,
-    without: Path | None = None,
-) -> int:
-    """Apply new, changed and removed files in one write. Returns how many files could be read."""
-    owners = {chunk.id: chunk.metadata.get(FILE_KEY) for chunk in index}
-    indexed, prefix = set(owners.values()) - {None}, f"{digest(str(root.resolve()))}/"
-    if not take_over and any(not str(tag).startswith(prefix) for tag in indexed):
+    without: Collection[Path] = (),
+) -> tuple[int, int]:
+    """Apply new, changed and removed files in one write. An unreadable file keeps its chunks.
+
+    Returns how many files could be read, and how many could not.
+    """
+    tags = {chunk.id: chunk.metadata.get(FILE_KEY) for chunk in index}
+    indexed, prefix = {str(tag) for tag in tags.values() if tag}, f"{digest(str(root.resolve()))}/"
+    if not take_over and not all(tag.startswith(prefix) for tag in indexed):
         raise ValueError(
             f"The index was built from another place than {root}, and those chunks would be "
             "removed. Choose a new index, or pass --replace if the files have moved."
         )
-    files: dict[str, _File] = {}
-    for path, source in _files(root, warn):
+    paths, changed, unreadable = {}, {}, set()
+    for path, source in _files(root, without, warn):
         try:
-            if without is None or path.resolve() != without.resolve():
-                file = _File(path, source, read_text(path))
-                tag = f"{prefix}{source}@{file.version}"
-                if tag not in indexed:
-                    _ = file.chunks  # a file that cannot be parsed fails here, and is skipped
-                files[tag] = file
+            content, encoding = read_file(path)
+            tag = f"{prefix}{source}@{digest(content)}-{_READER_VERSION}"
+            if tag not in indexed:
+                changed[tag] = _storable_chunks(path, content, source)
+                if not changed[tag] and isinstance(content, bytes):
+                    warn(f"{path} has no text. If it is a scan, run OCR on it first.")
+                if encoding and not encoding.startswith("utf"):
+                    warn(f"Read {path} as {encoding}. If its letters look wrong, save it as UTF-8.")
+            paths[tag] = path
         except FileError as error:
-            had_chunks = any(str(tag).startswith(f"{prefix}{source}@") for tag in indexed)
-            loss = " Its chunks leave the index until it is mended." if had_chunks else ""
-            warn(f"Skipped {error}{loss}")
-    if not files:  # perhaps a drive that is not mounted
-        raise ValueError(
-            f"{root} is not an index, and has no readable file ({', '.join(SUFFIXES)})."
-        )
+            unreadable.add(f"{prefix}{source}")
+            warn(f"Could not read {error} The index keeps any chunks that it had.")
+    if not (paths or indexed):
+        raise ValueError(f"{root} is not an index, and has no readable file: {' '.join(SUFFIXES)}")
 
-    stale = indexed - files.keys()
-    if stale or any(file.chunks for tag, file in files.items() if tag not in indexed):
+    stale = {tag for tag in indexed - paths.keys() if tag.rpartition("@")[0] not in unreadable}
+    if stale or any(changed.values()):
         # Tables can share ids, so if one changed, all are read again: the first keeps an id.
-        again = any(map(_is_table, indexed ^ files.keys()))
-        read = {
-            tag: f for tag, f in files.items() if tag not in indexed or (again and _is_table(tag))
-        }
-        replaced = stale | read.keys()
-        taken = {id_ for id_, tag in owners.items() if tag not in replaced}
-        index.upsert(_tagged(read, taken, warn), replace={FILE_KEY: {"$in": list(replaced)}})
-    return len(files)
+        if any(map(_is_table, stale | changed.keys())):
+            for tag in filter(_is_table, paths.keys() & indexed):
+                changed[tag] = _storable_chunks(
+                    paths[tag], read_file(paths[tag])[0], source_in(tag)
+                )
+        replaced, in_order = stale | changed.keys(), {tag: changed.get(tag, []) for tag in paths}
+        taken = {id_ for id_, tag in tags.items() if tag not in replaced}
+        index.upsert(_tagged(in_order, taken, warn), replace={FILE_KEY: {"$in": list(replaced)}})
+    return len(paths), len(unreadable)
 
 
-class _File:
-    def __init__(self, path: Path, source: str, text: str) -> None:
-        self.path, self.source, self._text, self.version = path, source, text, digest(text)
-
-    @cached_property
-    def chunks(self) -> list[Chunk]:
-        chunks = read_chunks(self.path, self._text, self.source, self.version)
-        try:
-            return checked(chunks)  # one bad record must not fail the write of all the other files
-        except ValueError as error:
-            raise FileError(self.path, error) from None
+def _storable_chunks(path: Path, content: str | bytes, source: str) -> list[Chunk]:
+    chunks = read_chunks(path, content, source)
+    try:
+        return checked(chunks)  # one bad record must not fail the write of all the other files
+    except ValueError as error:
+        raise FileError(path, error) from None
 
 
-def _is_table(tag: object) -> bool:
-    return str(tag).rpartition("@")[0].lower().endswith(TABLES)
+def _is_table(tag: str) -> bool:
+    return source_in(tag).lower().endswith(TABLES)
 
 
-def _tagged(
-    files: dict[str, _File], taken: set[str | None], warn: Callable[[str], None]
-) -> Iterator[Chunk]:
-    for tag, file in files.items():
-        if not taken.isdisjoint(chunk.id for chunk in file.chunks):
-            warn(f"{file.path} repeats ids of other chunks. Those become {file.source}#ID.")
-        for chunk in file.chunks:
-            chunk.id = f"{file.source}#{chunk.id}" if chunk.id in taken else chunk.id
+def _tagged(files: dict[str, list[Chunk]], taken: set[str | None], warn: Warn) -> Iterator[Chunk]:
+    for tag, chunks in files.items():
+        source = source_in(tag)
+        if not taken.isdisjoint(chunk.id for chunk in chunks):
+            warn(f"{source} repeats ids of other chunks. Those become {source}#ID.")
+        for chunk in chunks:
+            chunk.id = f"{source}#{chunk.id}" if chunk.id in taken else chunk.id
             chunk.metadata[FILE_KEY] = tag
             taken.add(chunk.id)
             yield chunk
 
 
-def _files(root: Path, warn: Callable[[str], None]) -> Iterator[tuple[Path, str]]:
-    """Each readable kind of file, with its name relative to the root."""
-    if is_beir(root):
-        root /= "corpus.jsonl"
-    if not root.is_dir():
-        if root.suffix.lower() in SUFFIXES:
-            yield root, root.name
-        return
-    for folder, subfolders, names in os.walk(root, onerror=lambda error: warn(f"Skipped {error}")):
-        subfolders[:] = sorted(
-            name
-            for name in subfolders
-            if not (
-                name.startswith(".") or name in _SKIPPED_FOLDERS or is_index(Path(folder, name))
-            )
+def _files(root: Path, without: Collection[Path], warn: Warn) -> Iterator[tuple[Path, str]]:
+    """Each file of a kind that we read, with its name relative to the root."""
+    root = root / "corpus.jsonl" if is_beir(root) else root
+    ignored, left_out = set(map(os.path.realpath, without)), Counter[str]()
+    for path in _walk(root, warn) if root.is_dir() else [root]:
+        if os.path.realpath(path) in ignored:
+            continue
+        if not os.path.isfile(path):  # reading a pipe or a device would never end
+            warn(f"Left out {path}: it is a broken link, or not an ordinary file.")
+        elif path.suffix.lower() not in SUFFIXES or path.name.endswith(".min.js"):
+            left_out[path.suffix.lower() or "without a suffix"] += 1
+        else:
+            yield path, path.name if path == root else path.relative_to(root).as_posix()
+    if left_out:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in left_out.most_common())
+        warn(
+            f"Left out files of kinds that are not read, {left_out.total():,} in all: {kinds:.300}"
         )
-        for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            # Reading a pipe or a device would never end; a broken link is reported on reading.
-            if path.suffix.lower() in SUFFIXES and (path.is_file() or not path.exists()):
-                yield path, path.relative_to(root).as_posix()
+
+
+def _walk(root: Path, warn: Warn) -> Iterator[Path]:
+    for folder, subfolders, names in os.walk(root, onerror=lambda error: warn(f"Skipped {error}")):
+        visible = (name for name in subfolders if name[0] != "." and name not in _SKIPPED_FOLDERS)
+        subfolders[:] = sorted(name for name in visible if not is_index(Path(folder, name)))
+        yield from (Path(folder, name) for name in sorted(names) if not name.startswith(_HIDDEN))

@@ -1,4 +1,4 @@
-"""Text, JSON Lines and CSV as people save them, with the line number of every row."""
+"""JSON Lines and CSV as people save them, with the line number of every row."""
 
 import csv
 import io
@@ -12,36 +12,14 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any
 
-MAX_FILE_BYTES = 1_000_000_000
+from hybrid_rrf.files.formats import FileError
+
 JSON_LINES, DELIMITED = (".jsonl", ".ndjson"), (".csv", ".tsv")
 TABLES = (*JSON_LINES, *DELIMITED)
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
-
-
-class FileError(ValueError):
-    """A file that cannot be read, named with the line where that is known."""
-
-    def __init__(self, path: Path, problem: object, line: int | None = None) -> None:
-        super().__init__(f"{path}{'' if line is None else f', line {line}'}: {problem}")
-
-
-def read_text(path: Path) -> str:
-    """A file in UTF-8, UTF-16 or UTF-32, with any line ends turned into newlines."""
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise FileError(path, f"it is over {MAX_FILE_BYTES:,} bytes. Split it.")
-        data = path.read_bytes()
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except OSError as error:
-        raise FileError(path, error.strerror) from None
-    except UnicodeError:
-        raise FileError(path, "it is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise FileError(path, "it holds binary data, not UTF-8 or UTF-16 text.")
-    return text
 
 
 @lru_cache(1024)  # every row asks about the same few names, several times
@@ -61,11 +39,14 @@ def read_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
 
     `expected` names columns that mark the header.
     """
-    return (
-        _json_rows(path, text)
-        if path.suffix.lower() in JSON_LINES
-        else _csv_rows(path, text, expected)
-    )
+    if path.suffix.lower() in JSON_LINES:
+        return _json_rows(path, text)
+    # A cell may hold a whole page. The limit is the whole process's, so it is put back at once.
+    limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    try:
+        return iter(list(_csv_rows(path, text, expected)))
+    finally:
+        csv.field_size_limit(limit)
 
 
 def _json_rows(path: Path, text: str) -> Rows:
@@ -84,9 +65,7 @@ def _json_rows(path: Path, text: str) -> Rows:
 
 
 def _csv_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
-    if len(text) > csv.field_size_limit():
-        csv.field_size_limit(len(text))  # a cell may hold a whole page
-    delimiter, (header_at, *rivals) = _find_header(text, expected)
+    delimiter, (header_at, *rivals) = find_header(text, expected)
     if rivals:
         raise FileError(
             path,
@@ -115,7 +94,7 @@ def _csv_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
         raise FileError(path, f"{error}. Check the quotation marks.", line + 1) from None
 
 
-def _find_header(text: str, expected: Collection[str]) -> tuple[str, list[int]]:
+def find_header(text: str, expected: Collection[str]) -> tuple[str, list[int]]:
     """The separator with the most expected names, then the most regular rows; and the header."""
     found = []
     for delimiter in _DELIMITERS:
