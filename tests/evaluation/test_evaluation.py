@@ -1,5 +1,6 @@
 import json
 import math
+import random
 from collections import Counter
 
 import ir_measures
@@ -17,6 +18,7 @@ from hybrid_rrf import (
     tune,
 )
 from hybrid_rrf.evaluation.queries import load_queries
+from hybrid_rrf.evaluation.tuning import _ndcg, _options
 
 
 def scripted(calls=None, **legs):
@@ -108,12 +110,27 @@ def test_a_loss_that_the_mean_hides():
     ]
     for finding in (
         "On identifier queries, fusion is worse",
-        "earns its cost",
-        "Too few queries.",
+        "Adding 'semantic' to 'lexical' costs",
+        "too few queries",
         "identifier (12)",
     ):
-        assert finding.rstrip(".") in str(report)
+        assert finding in str(report)
     assert evaluate(hybrid(opposed()), labelled("identifier", 2)).regressions == []
+
+
+def test_a_leg_that_beats_the_fusion_is_named_even_if_that_may_be_chance():
+    def semantic(query):
+        return ["good"] if int(query.split()[1]) > 3 else ["bad"]
+
+    def lexical(query):
+        return ["good"] if int(query.split()[1]) not in (0, 1, 2, 3, 4, 5) else ["a"]
+
+    report = evaluate(hybrid(scripted(lexical=lexical, semantic=semantic)), labelled("t", 20), k=1)
+    best, too_few, worth = report.findings[:3]
+    assert best.startswith("The leg 'semantic' alone is best") and "may be chance" in best
+    assert "0.800 for semantic" in best
+    assert too_few.startswith("20 queries are too few")
+    assert "earn" not in worth
 
 
 def test_broken_legs_are_named():
@@ -269,3 +286,51 @@ def test_capitals_numbers_and_flags_are_identifiers():
     texts = ["ENOENT", "404", "--save-exact", "ENOENT when I save", "a well-known fault"]
     queries = load_queries({"query": text, "relevant": ["a"]} for text in texts)
     assert [query.type for query in queries] == [*["identifier"] * 3, "mixed", "conceptual"]
+
+
+def reranked(favourite, **settings):
+    legs = scripted(x=lambda q: ["bad", "good"], y=lambda q: ["bad", "good"])
+    return hybrid(legs, rerank=lambda q, texts: [text == favourite for text in texts], **settings)
+
+
+def test_what_a_reranker_adds_and_costs(tmp_path):
+    report = evaluate(reranked("good", rerank_weight=5), labelled("t", 10))
+    mrr = {name: scores["mrr"] for name, scores in report.scores["all"].items()}
+    assert mrr == {"x": 0.5, "y": 0.5, "before_rerank": 0.5, "rerank": 1, "fused": 1}
+    assert report.latency["rerank"]["median_ms"] > 0
+    [finding] = [finding for finding in report.findings if "reranker" in finding]
+    assert "voted on 10 of 10" in finding and "by +0.369" in finding
+    evaluate(reranked("bad"), labelled("t", 2)).save_html(tmp_path / "report.html")
+    assert "before_rerank" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_tune_weighs_the_reranker(tmp_path):
+    tuning = tune(reranked("good"), labelled("t", 10))
+    assert tuning.changed and tuning.settings.rerank_weight > 2
+    tuning.save(tmp_path / "tuned.toml")
+    report = evaluate(reranked("good", settings=tmp_path / "tuned.toml"), labelled("t", 10))
+    assert report.scores["all"]["fused"]["ndcg"] == 1
+
+
+@pytest.mark.parametrize(
+    "given", [{}, {"c": 60}, {"rerank": lambda q, texts: list(map(len, texts)), "rerank_depth": 8}]
+)
+def test_every_setting_that_tune_tries_scores_the_same_once_saved(given, tmp_path):
+    pick = random.Random(0)
+    words = [f"word{chr(97 + n)}" for n in range(25)]
+    texts = [" ".join([*pick.sample(words, pick.randint(3, 9)), f"E_{n}00"]) for n in range(120)]
+    index = HybridIndex(embedding=word_vectors)
+    index.upsert({"id": str(n), "text": text} for n, text in enumerate(texts))
+    queries = [
+        {"query": " ".join(texts[n].split()[n % 2 * -2 :][:2]), "relevant": [n, n + 1]}
+        for n in range(6)
+    ]
+    report = evaluate(index.as_retriever(**given), queries)
+    options = list(_options(report, report.plan.settings))
+    for option in options if report.reranked else options[::9] + options[7::8]:
+        option.save(tmp_path / "option.toml")
+        retriever = index.as_retriever(
+            settings=tmp_path / "option.toml", rerank=given.get("rerank")
+        )
+        again = evaluate(retriever, queries).per_query["fused"]["ndcg"]
+        assert list(again) == list(_ndcg(report, option)), option

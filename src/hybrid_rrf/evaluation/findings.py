@@ -5,48 +5,46 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import TYPE_CHECKING
 
-from hybrid_rrf.evaluation.misses import REASONS
+from hybrid_rrf.core.settings import RERANK
 from hybrid_rrf.evaluation.queries import ALL
+from hybrid_rrf.evaluation.runs import BEFORE_RERANK, FUSED, REASONS
 
 if TYPE_CHECKING:
     from hybrid_rrf.evaluation.report import Report
 
 _ENOUGH_QUERIES = 30
+_VISIBLE = 0.0005  # the least difference that shows in three decimals
+_BAD_LABELS = {
+    "not_in_corpus": "match no chunk's id, source or text. Correct them",
+    "ambiguous": "are the name of several files. Give more of the path",
+}
 
 
 def findings(report: "Report") -> list[str]:
-    """The most urgent first."""
-    checks = (_unknown_labels, _regressions, _broken_legs, _worth, _misses, _caveats)
-    return [finding for check in checks for finding in check(report)]
+    """First what makes the scores doubtful, then what they show."""
+    checks = (_bad_labels, _broken_legs, _best, _too_few, _losses, _worth, _reranker, _misses)
+    return [finding for check in (*checks, _origins) for finding in check(report)]
 
 
-def _unknown_labels(report: "Report") -> Iterator[str]:
-    if unknown := sorted({miss.id for miss in report.misses if miss.reason == "not_in_corpus"}):
-        yield (
-            f"{len(unknown)} labels, such as {unknown[0]!r}, are neither the id nor the source of "
-            "a chunk. They lower every score."
-        )
-
-
-def _regressions(report: "Report") -> Iterator[str]:
-    for kind, leg, difference in report.regressions:
-        yield (
-            f"On {kind} queries, fusion is worse than the leg {leg!r} alone: "
-            f"nDCG@{report.k} {difference}."
-        )
-    if not report.regressions and len(report.legs) > 1:
-        yield "On no query type is fusion significantly worse than one of its legs."
+def _bad_labels(report: "Report") -> Iterator[str]:
+    for reason, problem in _BAD_LABELS.items():
+        if labels := sorted({miss.id for miss in report.misses if miss.reason == reason}):
+            yield (
+                f"Some labels ({len(labels)}, such as {labels[0][:80]!r}) {problem}: they lower "
+                "every score."
+            )
 
 
 def _broken_legs(report: "Report") -> Iterator[str]:
-    results, total = [trial.result for trial in report.trials], len(report.trials)
+    results, total = [run.result for run in report.runs], len(report.runs)
+    lists = [result.legs for result in results]
     for leg in report.legs:
         if failed := sum(leg not in result.seconds for result in results):
             yield f"The leg {leg!r} failed on {failed} of {total} queries, which score 0 for it."
-        if empty := sum(not result.legs.get(leg) for result in results) - failed:
+        if empty := sum(not by_leg.get(leg) for by_leg in lists) - failed:
             share = "any query" if empty == total else f"{empty} of {total} queries"
             yield f"The leg {leg!r} returned nothing for {share}."
-    seen = {leg: {i for r in results for i in r.legs.get(leg, ())} for leg in report.legs}
+    seen = {leg: {id_ for by_leg in lists for id_ in by_leg.get(leg, ())} for leg in report.legs}
     for first, second in combinations(report.legs, 2):
         if seen[first] and seen[second] and seen[first].isdisjoint(seen[second]):
             yield (
@@ -55,47 +53,84 @@ def _broken_legs(report: "Report") -> Iterator[str]:
             )
 
 
+def _best(report: "Report") -> Iterator[str]:
+    if len(report.legs) < 2:
+        return
+    ndcg = {name: scores["ndcg"] for name, scores in report.scores[ALL].items()}
+    leg = max(report.legs, key=ndcg.__getitem__)
+    ranked = sorted([FUSED, *report.legs], key=ndcg.__getitem__, reverse=True)
+    scores = f"nDCG@{report.k} is " + ", ".join(f"{ndcg[name]:.3f} for {name}" for name in ranked)
+    if ndcg[leg] - ndcg[FUSED] >= _VISIBLE:
+        lead = report.against(ALL, FUSED, leg)
+        yield f"The leg {leg!r} alone is best, and beats the fusion by {lead}. {scores}."
+    else:
+        lead = report.against(ALL, leg)
+        yield f"No leg beats the fusion. Against {leg!r}, it scores {lead}. {scores}."
+
+
+def _too_few(report: "Report") -> Iterator[str]:
+    sizes = {kind: len(at) for kind, at in report.types.items()}
+    advice = f"Label at least {_ENOUGH_QUERIES} of each type before you choose by these scores"
+    if sizes[ALL] < _ENOUGH_QUERIES:
+        queries = "1 query is" if sizes[ALL] == 1 else f"{sizes[ALL]} queries are"
+        yield f"{queries} too few to tell any but a large difference. {advice}."
+    elif few := [f"{kind} ({size})" for kind, size in sizes.items() if size < _ENOUGH_QUERIES]:
+        yield f"Some types have too few queries: {', '.join(few)}. {advice}."
+
+
+def _losses(report: "Report") -> Iterator[str]:
+    """Every type of query on which a leg alone is ahead, significantly or not."""
+    significant = {(kind, leg) for kind, leg, _ in report.regressions}
+    for kind in report.types:
+        for leg in report.legs:
+            loss = report.against(kind, leg)
+            # With one type, or for all the queries, the finding on the best system has said it.
+            is_news = kind != ALL and len(report.types) > 2 and loss.mean <= -_VISIBLE
+            if is_news or (kind, leg) in significant:
+                yield (
+                    f"On {kind} queries, fusion is worse than the leg {leg!r} alone: "
+                    f"nDCG@{report.k} {loss}."
+                )
+
+
 def _worth(report: "Report") -> Iterator[str]:
-    """Whether the other legs add anything to plain BM25."""
-    kinds = {
-        (leg, ranking.score_kind)
-        for trial in report.trials
-        for leg, ranking in trial.result.fusion.lists.items()
-    }
+    """What the other legs add to plain BM25, and what they cost."""
+    kinds = {leg: listed.score_kind for leg, listed in report.runs[0].result.fusion.lists.items()}
     lexical = [
         leg
         for leg in report.legs
-        if (leg, "bm25") in kinds or leg.lower().startswith(("lexical", "bm25"))
+        if kinds.get(leg) == "bm25" or leg.startswith(("lexical", "bm25"))
     ]
     others = [leg for leg in report.legs if leg not in lexical]
-    if not (lexical and others):
-        return
-    gain = report.against(ALL, lexical[0])
-    verdict = (
-        "earns" if gain.better else "does not earn" if gain.worse else "has not shown that it earns"
-    )
-    cost = max(report.latency[leg]["median_ms"] for leg in others)
-    helped = [kind for kind in report.types if report.against(kind, lexical[0]).better]
-    exception = f" It does gain on {', '.join(helped)} queries." if helped else ""
-    yield (
-        f"Semantic search ({', '.join(map(repr, others))}) {verdict} its cost of {cost:.1f} ms a "
-        f"query: against {lexical[0]!r} alone, fusion's nDCG@{report.k} is {gain}."
-        f"{'' if gain.better else exception}"
-    )
+    # Queries that were generated from codes cannot show what semantic search is for.
+    if lexical and others and not all(run.query.generated for run in report.runs):
+        gain = report.against(ALL, lexical[0], BEFORE_RERANK if report.reranked else FUSED)
+        cost = max(report.latency[leg]["median_ms"] for leg in others)
+        yield (
+            f"Adding {', '.join(map(repr, others))} to {lexical[0]!r} costs {cost:.1f} ms a query, "
+            f"and changes nDCG@{report.k} by {gain}."
+        )
+
+
+def _reranker(report: "Report") -> Iterator[str]:
+    if report.reranked:
+        voted = sum(RERANK in run.result.seconds for run in report.runs)
+        yield (
+            f"The reranker voted on {voted} of {len(report.runs)} queries. It costs "
+            f"{report.latency[RERANK]['median_ms']:.1f} ms a query, and changes nDCG@{report.k} by "
+            f"{report.against(ALL, BEFORE_RERANK)}."
+        )
 
 
 def _misses(report: "Report") -> Iterator[str]:
     if reasons := Counter(miss.reason for miss in report.misses):
-        total = sum(len(trial.query.relevant) for trial in report.trials)
+        total = sum(len(run.grades) for run in report.runs)
         counts = "; ".join(f"{REASONS[reason]} ({n})" for reason, n in reasons.most_common())
         yield f"Of {total} labels, {len(report.misses)} missed the top {report.k}: {counts}."
 
 
-def _caveats(report: "Report") -> Iterator[str]:
-    queries = [trial.query for trial in report.trials]
-    sizes = {kind: len(at) for kind, at in report.types.items() if kind != ALL}
-    if few := [f"{kind} ({size})" for kind, size in sizes.items() if size < _ENOUGH_QUERIES]:
-        yield f"Too few queries to tell (under {_ENOUGH_QUERIES} a type): {', '.join(few)}."
+def _origins(report: "Report") -> Iterator[str]:
+    queries = [run.query for run in report.runs]
     if inferred := sum(query.inferred for query in queries):
         yield f"The type of {inferred} queries was inferred from their text."
     if generated := sum(query.generated for query in queries):

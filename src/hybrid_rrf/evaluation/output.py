@@ -15,13 +15,12 @@ from rich.text import Text
 
 from hybrid_rrf.core.rendering import printable, render
 from hybrid_rrf.evaluation.metrics import METRICS
-from hybrid_rrf.evaluation.misses import REASONS, ranks_of
-from hybrid_rrf.evaluation.trials import FUSED
+from hybrid_rrf.evaluation.runs import FUSED, REASONS
 
 if TYPE_CHECKING:
     from hybrid_rrf.evaluation.report import Report
 
-_WORST_QUERIES, _LABELS_SHOWN = 15, 5
+_WORST_QUERIES = 15
 _DEPTHS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 
 
@@ -56,17 +55,19 @@ def fragment(report: "Report") -> str:
 
 def page(report: "Report") -> str:
     """The whole report."""
-    return render("report.html", **_summary(report), curves=_curves(report), worst=_worst(report))
+    reasons = {(miss.query_id, miss.id): REASONS[miss.reason] for miss in report.misses}
+    details = {"curves": _curves(report), "worst": _worst(report), "reasons": reasons}
+    return render("report.html", **_summary(report), **details)
 
 
 def write_trec(report: "Report", folder: Path) -> None:
     """Scores fall strictly, so that no tool reorders ties. Spaces in ids are percent-encoded."""
     folder.mkdir(parents=True, exist_ok=True)
-    queries = [trial.query for trial in report.trials]
+    queries = [run.query for run in report.runs]
     qrels = [
-        f"{_token(query.id)} 0 {_token(label)} {grade}\n"
-        for query in queries
-        for label, grade in query.relevant.items()
+        f"{_token(run.query.id)} 0 {_token(label)} {grade}\n"
+        for run in report.runs
+        for label, grade in run.grades.items()
     ]
     (folder / "qrels.txt").write_text("".join(qrels), encoding="utf-8")
     for name, lists in report.lists.items():
@@ -83,16 +84,8 @@ def _token(name: str) -> str:
 
 
 def _header(report: "Report") -> list[str]:
-    k = report.k
-    return [
-        "type",
-        "system",
-        "candidate recall",
-        f"recall@{k}",
-        f"nDCG@{k}",
-        f"MRR@{k}",
-        "median ms",
-    ]
+    at_k = [f"{metric}@{report.k}" for metric in ("recall", "nDCG", "MRR")]
+    return ["type", "system", "candidate recall", *at_k, "median ms"]
 
 
 def _rows(facts: dict[str, Any]) -> list[list[str]]:
@@ -106,7 +99,8 @@ def _rows(facts: dict[str, Any]) -> list[list[str]]:
         ]
         title = f"{kind} ({', '.join([str(about['queries']), *marks])})"
         for name, scores in systems.items():
-            latency = "" if name == FUSED else f"{about['latency'][name]['median_ms']:.1f}"
+            timed = about["latency"].get(name)
+            latency = f"{timed['median_ms']:.1f}" if timed else ""
             rows.append([title, name, *(f"{scores[metric]:.3f}" for metric in METRICS), latency])
             title = ""
     return rows
@@ -121,7 +115,7 @@ def _curves(report: "Report") -> dict[str, Any]:
     """Candidate recall if each leg were cut at a depth. The pool is then the union of the legs."""
     deepest = max(len(ids) for leg in report.legs for ids in report.lists[leg])
     depths = [depth for depth in _DEPTHS if depth < deepest] + [max(deepest, 1)]
-    recall: dict[str, list[float]] = {name: [] for name in report.lists}
+    recall: dict[str, list[float]] = {name: [] for name in (*report.legs, FUSED)}
     for depth in depths:
         cut = {leg: [ids[:depth] for ids in report.lists[leg]] for leg in report.legs}
         cut[FUSED] = [list(set().union(*lists)) for lists in zip(*cut.values(), strict=True)]
@@ -130,18 +124,9 @@ def _curves(report: "Report") -> dict[str, Any]:
     return {"depths": depths, "recall": recall}
 
 
-def _worst(report: "Report") -> list[dict[str, Any]]:
-    """The queries that fusion did worst on, and among equals those that a leg did best on."""
+def _worst(report: "Report") -> list[Any]:
+    """The runs that fusion did worst on, and among equals those that a leg did best on."""
     fused = report.per_query[FUSED]["ndcg"]
     best_leg = np.max([report.per_query[leg]["ndcg"] for leg in report.legs], axis=0)
-    reasons = {(miss.query_id, miss.id): REASONS[miss.reason] for miss in report.misses}
-    worst = []
-    for at in np.lexsort((-best_leg, fused))[:_WORST_QUERIES]:
-        trial = report.trials[at]
-        if fused[at] < 1:
-            ranks = list(ranks_of(trial, list(report.lists)).items())[:_LABELS_SHOWN]
-            labels = [
-                (label, found, reasons.get((trial.query.id, label), "")) for label, found in ranks
-            ]
-            worst.append({"query": trial.query, "ndcg": fused[at], "labels": labels})
-    return worst
+    worst = np.lexsort((-best_leg, fused))[:_WORST_QUERIES]
+    return [(report.runs[at], fused[at]) for at in worst if fused[at] < 1]

@@ -1,11 +1,11 @@
-"""Labelled queries, from records, JSON Lines, CSV or a BEIR folder."""
+"""Labelled queries: their fields, and the checks on them."""
 
 import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +13,27 @@ from hybrid_rrf.core.exact import codes_in, only_names
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.core.pipeline import checked_query
+from hybrid_rrf.evaluation.passages import comparable
 from hybrid_rrf.files.formats import FileError, read_file
-from hybrid_rrf.files.tables import (
-    DELIMITED,
-    TABLES,
-    column_name,
-    read_rows,
-    take,
-)
+from hybrid_rrf.files.tables import DELIMITED, TABLES, column_name, read_rows, take
 
 ALL = "all"
 _IDS, _TEXTS = ("id", "_id", "query_id", "qid"), ("query", "question", "text")
-_CHUNKS = ("corpus_id", "doc_id")
-_LABELS = ("relevant", "relevant_ids", "relevant_id", *_CHUNKS, "source")
+_CHUNKS, _RELEVANT = ("corpus_id", "doc_id"), ("relevant", "relevant_ids", "relevant_id")
+_LABELS = (*_RELEVANT, *_CHUNKS, "source", "file", "file_name")
+_PASSAGES = ("passages", "passage", "reference_contexts")
 _TYPES, _GRADES = ("type", "query_type"), ("grade", "score", "relevance")
 _GRADE, _MAX_GRADE = re.compile(r"([+-]?\d+)([.,]0{1,2})?"), 1000
+
+Queries = str | os.PathLike[str] | Iterable[Any]
 
 
 @dataclass
 class LabelledQuery:
-    """A query, and the grade of each chunk id or source that answers it."""
+    """A query, and the grade of each label that answers it.
+
+    A label is a chunk's id, a source, or a passage. `passages` has the text of those that have one.
+    """
 
     id: str
     text: str
@@ -41,19 +42,18 @@ class LabelledQuery:
     inferred: bool = False
     generated: bool = False
     filter: Filter | None = None
+    passages: dict[str, str] = field(default_factory=dict)
 
 
-def load_queries(source: str | os.PathLike[str] | Iterable[Any]) -> list[LabelledQuery]:
+def load_queries(source: Queries) -> list[LabelledQuery]:
     """Read and check a query set. In a CSV file, the rows of one query add up their labels."""
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if path is None:
-        rows: Iterable[tuple[int, Any]] = enumerate(source, 1)  # type: ignore[arg-type]
+        rows: Iterable[tuple[int, Any]] = enumerate(_records(source), 1)
     elif path.is_dir():
         path, rows = path / "queries.jsonl", _beir_rows(path)
-    elif path.suffix.lower() in TABLES:
-        rows = read_rows(path, read_file(path)[0], (*_IDS, *_TEXTS, *_LABELS, *_TYPES))
     else:
-        raise FileError(path, "queries are read from .jsonl, .csv or .tsv, or a BEIR folder.")
+        rows = _rows(path)
     tabular = path is not None and path.suffix.lower() in DELIMITED
 
     queries: dict[Any, LabelledQuery] = {}
@@ -66,6 +66,7 @@ def load_queries(source: str | os.PathLike[str] | Iterable[Any]) -> list[Labelle
             if first is not query and not (tabular and _asked(first) == _asked(query)):
                 raise ValueError(f"an earlier query has the id {query.id!r}.")
             first.relevant |= query.relevant
+            first.passages |= query.passages
             lines[key] = line
         except (ValueError, TypeError) as error:
             raise _located(path, line, error) from None
@@ -73,7 +74,7 @@ def load_queries(source: str | os.PathLike[str] | Iterable[Any]) -> list[Labelle
     for number, (key, query) in enumerate(queries.items(), 1):
         if not query.relevant:
             raise _located(
-                path, lines[key], "no chunk has a grade above 0, so nothing can be found."
+                path, lines[key], "no label has a grade above 0, so nothing can be found."
             )
         query.id = query.id or (f"q{number}" if f"q{number}" not in given else f"unnamed-{number}")
     if not queries:
@@ -95,7 +96,39 @@ def _asked(query: LabelledQuery) -> tuple[str, str, Filter | None]:
 
 
 def _located(path: Path | None, line: int, problem: object) -> ValueError:
-    return FileError(path, problem, line) if path else ValueError(f"Query {line}: {problem}")
+    if path is None or path.suffix.lower() == ".json":
+        return ValueError(f"{f'{path}, query' if path else 'Query'} {line}: {problem}")
+    return FileError(path, problem, line)
+
+
+def _rows(path: Path) -> Iterable[tuple[int, Any]]:
+    if path.suffix.lower() not in (".json", *TABLES):
+        raise FileError(path, "queries are read from .jsonl, .json, .csv, .tsv or a BEIR folder.")
+    text, _ = read_file(path)
+    if path.suffix.lower() in TABLES:
+        return read_rows(path, text, (*_IDS, *_TEXTS, *_LABELS, *_PASSAGES, *_TYPES))
+    try:
+        return enumerate(_records(json.loads(text)), 1)
+    except (ValueError, TypeError) as error:
+        raise FileError(path, f"not a JSON file of queries. {error}") from None
+
+
+def _records(queries: Any) -> Iterable[Any]:
+    """Records as they are, or those of a LlamaIndex dataset or of its saved JSON."""
+    fields = queries.model_dump() if hasattr(queries, "model_dump") else queries
+    if not isinstance(fields, Mapping):
+        return list(fields)
+    if "examples" in fields:  # LabelledRagDataset
+        return list(fields["examples"])
+    if not {"queries", "corpus", "relevant_docs"} <= fields.keys():  # EmbeddingQAFinetuneDataset
+        raise ValueError(f"No labels are under {list(fields)!s:.200}. Give a list of records.")
+    records = []
+    for id_, text in fields["queries"].items():
+        nodes = fields["relevant_docs"].get(id_, [])
+        # Node ids are random, and last only until the files are loaded again. The texts last.
+        texts = {node: fields["corpus"].get(node) or "" for node in nodes}
+        records.append({"id": id_, "query": text, "relevant": nodes, "node_texts": texts})
+    return records
 
 
 def _read(record: Any, tabular: bool) -> LabelledQuery:
@@ -105,43 +138,52 @@ def _read(record: Any, tabular: bool) -> LabelledQuery:
         raise ValueError('a query is a record such as {"query": "...", "relevant": ["id"]}.')
     row = {name: value for name, value in record.items() if value is not None}
     names = list(row)
-    id_, text, labels = take(row, _IDS), take(row, _TEXTS), take(row, _LABELS)
+    id_, text = take(row, _IDS), take(row, _TEXTS)
     if not isinstance(text, str) or not text.strip():
         raise ValueError(f"there is no text under 'query'. The row has {names}.")
     checked_query(text)
-    if labels is None:
-        raise ValueError(f"there are no labels under 'relevant'. The row has {names}.")
+
+    passages, grade = take(row, _PASSAGES), take(row, _GRADES)
+    # Beside a passage, a column such as "source" only says where the passage is from.
+    labels = take(row, _RELEVANT if passages else _LABELS)
+    if labels is None and passages is None:
+        raise ValueError(f"there are no labels under 'relevant' or 'passages'. It has {names}.")
     metadata, where = take(row, ("metadata",)), take(row, ("filter",))
     kind = take(row, _TYPES) or (metadata.get("type") if isinstance(metadata, dict) else None)
     kind = str(kind or "").strip()
-    grade = take(row, _GRADES)
     if tabular:
         judged = "relevant" in map(column_name, names) and _GRADE.fullmatch(labels)
         if judged and grade is None and (named := take(row, _CHUNKS)):
             labels, grade = named, labels  # beside a column of ids, "relevant" says whether it is
         kind, where = kind.casefold(), where and json.loads(where)
-        labels = json.loads(labels) if labels[0] in "[{" else re.split(r"\s*[,;|\n]\s*", labels)
+        if labels:
+            labels = json.loads(labels) if labels[0] in "[{" else re.split(r"\s*[,;|\n]\s*", labels)
+        if passages and passages.startswith('["'):
+            passages = json.loads(passages)
     if kind == ALL:
         raise ValueError(f"the type {ALL!r} stands for every query together. Choose another name.")
-    relevant = _graded(labels, grade)
+
+    graded_passages = _graded(passages or [], grade)
+    if not all(map(comparable, graded_passages)):
+        raise ValueError("a passage has no letter or digit to look for.")
+    node_texts = {key: text for key, text in row.get("node_texts", {}).items() if comparable(text)}
     return LabelledQuery(
         "" if id_ is None else str(id_),
         text,
-        relevant,
+        _graded([] if labels is None else labels, grade) | graded_passages,
         kind or infer_type(text),
         inferred=not kind,
         generated=row.get("generated") is True,
         filter=parse_filter(where),
+        passages=node_texts | {passage: passage for passage in graded_passages},
     )
 
 
 def _graded(labels: Any, grade: Any) -> dict[str, int]:
     if not isinstance(labels, Mapping):
         ids = labels if isinstance(labels, list | tuple | set) else [labels]
-        if not all(isinstance(id_, str | int) for id_ in ids):
-            raise ValueError(
-                f"'relevant' must hold ids, or a grade for each id, not {labels!r:.80}."
-            )
+        if not all(isinstance(id_, str | int | os.PathLike) for id_ in ids):
+            raise ValueError(f"labels are strings, or a grade for each, not {labels!r:.80}.")
         labels = dict.fromkeys(ids, 1 if grade is None else grade)
     grades = {str(id_): _grade(value) for id_, value in labels.items() if id_ != ""}
     return {id_: value for id_, value in grades.items() if value > 0}
@@ -159,7 +201,7 @@ def _beir_rows(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     qrels = folder / "qrels" / "test.tsv"
     labels: dict[str, dict[str, int]] = defaultdict(dict)
     lines = {}
-    for line, row in read_rows(qrels, read_file(qrels)[0], ("query_id", "corpus_id", "score")):
+    for line, row in _rows(qrels):
         query_id, corpus_id, score = take(row, _IDS), take(row, _LABELS), take(row, _GRADES)
         try:
             if None in (query_id, corpus_id, score):
@@ -169,7 +211,7 @@ def _beir_rows(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             raise FileError(qrels, error, line) from None
         lines[query_id] = line
     path = folder / "queries.jsonl"
-    for line, row in read_rows(path, read_file(path)[0], ()):
+    for line, row in _rows(path):
         query_id = str(take(dict(row), _IDS))
         lines.pop(query_id, None)
         if labels.get(query_id):

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,15 +12,15 @@ import numpy as np
 
 from hybrid_rrf.core.annotation import NOTICE
 from hybrid_rrf.core.plan import Plan
-from hybrid_rrf.core.settings import check_count
+from hybrid_rrf.core.settings import RERANK, check_count
 from hybrid_rrf.evaluation import output
 from hybrid_rrf.evaluation.findings import findings
+from hybrid_rrf.evaluation.labels import match_labels
 from hybrid_rrf.evaluation.metrics import Difference, Judge
-from hybrid_rrf.evaluation.misses import explain_misses
-from hybrid_rrf.evaluation.queries import ALL, load_queries
-from hybrid_rrf.evaluation.trials import FUSED, Trial, by_type, run_trials
-
-Queries = str | os.PathLike[str] | Iterable[Any]
+from hybrid_rrf.evaluation.queries import ALL, Queries, load_queries
+from hybrid_rrf.evaluation.runs import BEFORE_RERANK, FUSED, QueryRun, run_query
+from hybrid_rrf.index.embedding import LOCAL_PREFIX, to_embedder
+from hybrid_rrf.index.legs import IndexLeg, SemanticLeg
 
 
 class Regression(NamedTuple):
@@ -30,11 +31,22 @@ class Regression(NamedTuple):
     difference: Difference
 
 
+@dataclass(frozen=True)
+class Miss:
+    """A label outside a query's top k, and its rank in each list that has it."""
+
+    query_id: str
+    id: str
+    reason: str
+    ranks: dict[str, int]
+
+
 def evaluate(retriever: Any, queries: Queries, k: int = 10, filter: Any = None) -> "Report":
     """Run labelled queries through a HybridRRFRetriever or a HybridIndex, each leg once a query.
 
-    `queries` holds records such as `{"query": "...", "relevant": ["id"], "type": "identifier"}`,
-    or is the path of a JSON Lines file, a CSV file or a BEIR folder.
+    `queries` holds records such as `{"query": "...", "relevant": ["id"], "type": "identifier"}` or
+    `{"query": "...", "passages": ["a sentence that answers it"]}`. It may also be a LlamaIndex
+    dataset, or the path of a JSON Lines, JSON or CSV file or of a BEIR folder.
     """
     plan = getattr(retriever, "plan", retriever)
     if not isinstance(plan, Plan):
@@ -43,18 +55,32 @@ def evaluate(retriever: Any, queries: Queries, k: int = 10, filter: Any = None) 
             "Wrap it first: HybridRRFRetriever(retrievers=[retriever])."
         )
     check_count("k", k)
-    return Report(plan, run_trials(plan, load_queries(queries), k, filter), k)
+    if taken := plan.legs.keys() & {FUSED, BEFORE_RERANK}:
+        raise ValueError(f"A report needs the name {taken.pop()!r}. Give that leg another name.")
+    # One query at a time, so that each leg's latency is its own.
+    runs = [run_query(plan, query, k, filter) for query in load_queries(queries)]
+    return Report(plan, runs, k, _about(plan, getattr(retriever, "retrievers", ())))
 
 
 class Report:
-    """Scores by type and system, with `regressions`, `misses` and `findings`."""
+    """Scores by type and system, with `regressions`, `misses` and `findings`.
 
-    def __init__(self, plan: Plan, trials: list[Trial], k: int) -> None:
-        self.plan, self.trials, self.k = plan, trials, k
+    A system is a leg, the reranker, or the fusion. `about` names the corpus, model and date.
+    """
+
+    def __init__(self, plan: Plan, runs: list[QueryRun], k: int, about: dict[str, str]) -> None:
+        self.plan, self.runs, self.k, self.about = plan, runs, k, about
         self.legs = list(plan.active)
-        self.types = by_type(trials)
-        self.judge = Judge([trial.query.relevant for trial in trials], k)
-        self.lists = {name: [t.listed(name) for t in trials] for name in (*self.legs, FUSED)}
+        self.reranked = plan.options.rerank is not None and plan.settings.rerank_weight > 0
+        kinds = np.array([run.query.type for run in runs])
+        self.types = {str(kind): np.flatnonzero(kinds == kind) for kind in np.unique(kinds)}
+        self.types[ALL] = np.arange(len(runs))
+        match_labels(plan, runs)
+        systems = [*self.legs, *([BEFORE_RERANK, RERANK] if self.reranked else []), FUSED]
+        for run in runs:
+            run.lists = {system: run.as_labels(self._order(run, system)) for system in systems}
+        self.lists = {system: [run.lists[system] for run in runs] for system in systems}
+        self.judge = Judge([run.grades for run in runs], k)
         self.per_query = {name: self.judge.all(lists) for name, lists in self.lists.items()}
         self.scores = {
             kind: {
@@ -63,28 +89,29 @@ class Report:
             }
             for kind, at in self.types.items()
         }
-        self.latency = {leg: self._latency(leg, self.types[ALL]) for leg in self.legs}
+        self.latency = self._latency(self.types[ALL])
         self.regressions = self._regressions()
-        self.misses = explain_misses(plan, trials, k)
+        self.misses = list(self._misses())
         self.findings = findings(self)
 
-    def against(self, kind: str, leg: str) -> Difference:
-        """Fusion's nDCG@k less a leg's, on one type of query."""
-        gains = self.per_query[FUSED]["ndcg"] - self.per_query[leg]["ndcg"]
+    def against(self, kind: str, other: str, system: str = FUSED) -> Difference:
+        """Fusion's nDCG@k, or another system's, less that of `other`, on one type of query."""
+        gains = self.per_query[system]["ndcg"] - self.per_query[other]["ndcg"]
         return Difference.of(gains[self.types[kind]])
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report, as JSON's types."""
         return {
             "notice": NOTICE,
+            "about": self.about,
             "k": self.k,
-            "rule": self.trials[0].result.rule,
+            "rule": self.runs[0].result.rule,
             "types": {
                 kind: {
                     "queries": len(at),
-                    "inferred": sum(self.trials[i].query.inferred for i in at),
-                    "generated": sum(self.trials[i].query.generated for i in at),
-                    "latency": {leg: self._latency(leg, at) for leg in self.legs},
+                    "inferred": sum(self.runs[i].query.inferred for i in at),
+                    "generated": sum(self.runs[i].query.generated for i in at),
+                    "latency": self._latency(at),
                 }
                 for kind, at in self.types.items()
             },
@@ -115,10 +142,28 @@ class Report:
     def _repr_html_(self) -> str:
         return output.fragment(self)
 
-    def _latency(self, leg: str, at: Iterable[int]) -> dict[str, float]:
-        times = [s[leg] for s in (self.trials[i].result.seconds for i in at) if leg in s]
-        median, p95 = np.percentile(times or [0], [50, 95]) * 1000
-        return {"median_ms": float(median), "p95_ms": float(p95)}
+    def _order(self, run: QueryRun, system: str) -> list[str]:
+        fusion = run.result.fusion
+        if system == BEFORE_RERANK:
+            legs = {name: listed for name, listed in fusion.lists.items() if name != RERANK}
+            return self.plan.fuse(legs)[0].order
+        return fusion.order if system == FUSED else run.result.legs.get(system, [])
+
+    def _latency(self, at: Iterable[int]) -> dict[str, dict[str, float]]:
+        seconds, latency = [self.runs[i].result.seconds for i in at], {}
+        for name in (name for name in self.lists if name not in (FUSED, BEFORE_RERANK)):
+            times = [taken[name] for taken in seconds if name in taken]
+            median, p95 = np.percentile(times or [0], [50, 95]) * 1000
+            latency[name] = {"median_ms": float(median), "p95_ms": float(p95)}
+        return latency
+
+    def _misses(self) -> Iterator[Miss]:
+        for run in self.runs:
+            for label in run.grades:
+                if label not in run.lists[FUSED][: self.k]:
+                    ranks = run.ranks(label)
+                    reason = "below_k" if ranks else run.reasons.get(label, "not_returned")
+                    yield Miss(run.query.id, label, reason, ranks)
 
     def _regressions(self) -> list[Regression]:
         found = []
@@ -128,3 +173,19 @@ class Report:
             # All queries together are listed only if no one type accounts for their loss.
             found += [loss for loss in losses if loss.type != ALL] or losses
         return found
+
+
+def _about(plan: Plan, retrievers: Any) -> dict[str, str]:
+    """The corpus and the model, as far as an index or a framework's vector retriever tells."""
+    about = {"corpus": "not known", "model": "none known", "date": date.today().isoformat()}
+    for given in retrievers.values() if isinstance(retrievers, dict) else retrievers:
+        store = getattr(given, "vectorstore", getattr(given, "_vector_store", None))
+        if model := getattr(given, "_embed_model", getattr(store, "embeddings", None)):
+            about |= {"corpus": type(store).__name__, "model": to_embedder(model).name}
+    for leg in plan.active.values():
+        if isinstance(leg, IndexLeg):
+            place = getattr(leg.store, "folder", "an index")
+            about["corpus"] = f"{place}, {leg.store.count():,} chunks"
+        if isinstance(leg, SemanticLeg):
+            about["model"] = leg.embedder.name.removeprefix(LOCAL_PREFIX)
+    return about

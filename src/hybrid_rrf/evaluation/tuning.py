@@ -10,16 +10,17 @@ import numpy as np
 
 from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.fusion import has_scores
-from hybrid_rrf.core.settings import DEFAULT_C, Settings
+from hybrid_rrf.core.settings import Settings
 from hybrid_rrf.evaluation.metrics import Difference
 from hybrid_rrf.evaluation.output import plain_table
-from hybrid_rrf.evaluation.queries import ALL
-from hybrid_rrf.evaluation.report import Queries, Report, evaluate
-from hybrid_rrf.evaluation.trials import FUSED
+from hybrid_rrf.evaluation.queries import ALL, Queries
+from hybrid_rrf.evaluation.report import Report, evaluate
+from hybrid_rrf.evaluation.runs import FUSED
 
 _CONSTANTS = (1, 3, 10, 30, 60)
 _FACTORS = (2.0, 0.5, 4.0, 0.25, 10.0, 0.1)
 _DEPTHS = (50, 20)
+_RERANK_WEIGHTS = (1, 2, 0.5, 4, 10, 100, 0)
 _FOLDS, _FEWEST_QUERIES = 5, 10
 
 
@@ -64,16 +65,19 @@ class Tuning:
 
 
 def tune(retriever: Any, queries: Queries | None = None, k: int = 10, filter: Any = None) -> Tuning:
-    """Look for better c, depth, weights and method. Takes what `evaluate` takes, or its report."""
+    """Look for better c, depth, weights and method, or with a reranker, a better rerank_weight.
+
+    It takes what `evaluate` takes, or its report.
+    """
     if isinstance(retriever, Report):
         report = retriever
     elif queries is None:
         raise TypeError("tune needs labelled queries, or a report from evaluate.")
     else:
         report = evaluate(retriever, queries, k, filter)
-    current = report.plan.settings
-    if not current.auto:  # spelt out, since an index takes no c and no weights to mean "auto"
-        current = replace(current, c=current.c or DEFAULT_C)
+    # Spelt out, so that the saved settings do not depend on a default.
+    current = replace(report.plan.settings, c=report.plan.c)
+    current = replace(current, weights="auto") if report.plan.settings.auto else current
     now = report.per_query[FUSED]["ndcg"]
     held_out, chosen = np.zeros(len(now)), current
 
@@ -103,6 +107,9 @@ def tune(retriever: Any, queries: Queries | None = None, k: int = 10, filter: An
 
 def _options(report: Report, current: Settings) -> Iterator[Settings]:
     """The settings to try, the plainer first. No depth can go beyond what was stored."""
+    if report.reranked:  # other settings would give the reranker candidates that it has not scored
+        yield from (replace(current, rerank_weight=weight) for weight in _RERANK_WEIGHTS)
+        return
     plan = report.plan
     equal = {name: float(name in plan.active) for name in plan.legs}
     weightings: list[Any] = [equal]
@@ -113,7 +120,7 @@ def _options(report: Report, current: Settings) -> Iterator[Settings]:
         weightings.append("auto")
     shallower = [d for d in _DEPTHS if report.k <= d < min(plan.depths.values())]
     rules: list[dict[str, Any]] = [{"method": "rrf", "c": c} for c in _CONSTANTS]
-    if all(has_scores(r) for trial in report.trials for r in trial.result.fusion.lists.values()):
+    if all(has_scores(r) for run in report.runs for r in run.result.fusion.lists.values()):
         rules.append({"method": "minmax", "c": None})
     for depth, rule, weights in product([current.depth, *shallower], rules, weightings):
         yield replace(current, depth=depth, weights=weights, **rule)
@@ -121,12 +128,12 @@ def _options(report: Report, current: Settings) -> Iterator[Settings]:
 
 def _ndcg(report: Report, settings: Settings) -> Array:
     plan, lists = report.plan.with_settings(settings), []
-    for trial in report.trials:
+    for run in report.runs:
         cut = {
-            name: listed.first(max(plan.depths[name], report.k))
-            for name, listed in trial.result.fusion.lists.items()
+            name: listed.first(max(plan.depths.get(name, settings.rerank_depth), report.k))
+            for name, listed in run.result.fusion.lists.items()
         }
-        lists.append(trial.credited(plan.fuse(cut)[0].order[: report.k]))
+        lists.append(run.as_labels(plan.fuse(cut)[0].order[: report.k]))
     return report.judge.ndcg(lists)
 
 
