@@ -8,6 +8,7 @@ import pytest
 from fastembed import TextEmbedding
 from fastembed.common.model_description import ModelSource, PoolingType
 
+from hybrid_rrf import HybridIndex
 from hybrid_rrf.index import local_model
 from hybrid_rrf.index.local_model import LocalModel, prefixes_of
 from hybrid_rrf.langchain import LocalEmbeddings
@@ -83,6 +84,25 @@ def test_a_model_gets_its_prefixes_unless_they_are_turned_off(e5):
     assert np.array_equal(LocalEmbedding(model_name=e5).get_text_embedding("pump"), passage)
     assert np.array_equal(bare.queries(["pump"])[0], plain)
     assert not np.array_equal(query, plain)
+
+
+@pytest.mark.parametrize("check_model", [True, False])
+@pytest.mark.parametrize("prefixes", [True, False])
+def test_an_index_goes_on_with_the_prefixes_that_it_has(e5, tmp_path, prefixes, check_model):
+    model = LocalModel(e5, prefixes=prefixes)
+    HybridIndex(tmp_path, model.documents).upsert(["Change the pump's seal."])
+    index = HybridIndex(tmp_path, e5, check_model=check_model)
+    index.upsert(["fan belt"])
+    [query], [passage] = model.queries(["fan"]), model.documents(["fan belt"])
+    vote = index.search("fan")[0].metadata["rrf_legs"]["semantic"]
+    assert vote["score"] == pytest.approx(query @ passage, abs=1e-5)
+
+
+def test_vectors_of_the_first_window_are_the_same_models():
+    texts = [PUMPS * 2, BREAD * 2]
+    vectors = LocalModel(whole_texts=False).documents(texts)
+    records = [{"text": t, "vector": vector} for t, vector in zip(texts, vectors, strict=True)]
+    assert len(HybridIndex().upsert(records)) == 2
 
 
 def test_the_models_with_prefixes_are_those_that_fastembed_says_need_them():

@@ -10,7 +10,7 @@ from langchain_core.stores import InMemoryByteStore
 from llama_index.core.schema import TextNode
 from support import Counting, P, WordEmbeddings, ids, word_vectors
 
-from hybrid_rrf import HybridIndex, LegError
+from hybrid_rrf import HybridIndex, LegError, StoreError
 from hybrid_rrf.langchain import LocalEmbeddings
 from hybrid_rrf.llama_index import HybridRRFRetriever
 
@@ -63,6 +63,15 @@ def test_an_index_that_was_empty_is_checked_when_it_has_been_filled(tmp_path):
     HybridIndex(tmp_path, lambda texts: word_vectors(texts)).upsert(P)
     with pytest.raises(LegError, match=REMEDIES):
         reader.search("pump")
+
+
+def test_a_reader_notices_reembedding_by_a_model_of_the_same_name(tmp_path):
+    reader = HybridIndex(tmp_path, lambda texts: word_vectors(texts))
+    reader.upsert(P)
+    HybridIndex(tmp_path, lambda texts: other_model(texts), reembed=True)
+    with pytest.raises((LegError, StoreError), match="Open it again"):
+        reader.search("pump")
+    assert len(HybridIndex(tmp_path, lambda texts: other_model(texts)).search("pump")) == 3
 
 
 def test_given_vectors_are_checked(open_index):

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from hybrid_rrf.core.arrays import Array, pages
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.index.local_model import DEFAULT_DIMENSION, DEFAULT_MODEL, LocalModel
+from hybrid_rrf.index.local_model import DEFAULT_MODEL, LocalModel
 from hybrid_rrf.index.records import VECTOR_TYPE, Staging, as_vector, check_dimension
 from hybrid_rrf.index.searched_text import searched_text
+from hybrid_rrf.index.store import IndexSettings
 
 # The name under which an index remembers a model that it can load again by itself.
 LOCAL_PREFIX = "fastembed:"
@@ -31,8 +32,8 @@ class Embedder:
     # Whether several queries may go as documents in one call. None until that has been tried.
     symmetric: bool | None = False
     batches_queries: bool = True
-    dimension: int | None = None
     search_metadata: Sequence[str] = ()
+    unprefixed: LocalModel | None = None  # the model as release 0.1 ran it, if that differs
     # Vectors that are paid for and not yet stored, by text. Trying a write again uses them.
     _unwritten: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
 
@@ -72,7 +73,7 @@ class Embedder:
             self._unwritten.update(embedded)
         for chunk, text in zip(bare, texts, strict=True):
             chunk.vector = vectors[text]
-        expected = self.dimension or next((len(c.vector) for c in [*bare[:1], *chunks[:1]]), None)
+        expected = next((len(chunk.vector) for chunk in [*bare[:1], *chunks[:1]]), None)
         for chunk in chunks:
             if len(chunk.vector) != expected:
                 check_dimension(len(chunk.vector), expected, f"chunk {chunk.id!r}")
@@ -99,16 +100,37 @@ class Embedder:
         raise ValueError(f"The embedding {self.name!r} gave vectors of differing dimensions.")
 
 
+def choose_embedder(
+    embedding: Any, stored: IndexSettings | None, search_metadata: Sequence[str]
+) -> Embedder | None:
+    """The embedder for an index's `embedding` argument, which is `...` if it was left out."""
+    if embedding is ...:
+        embedding = DEFAULT_MODEL if stored is None else stored.model
+        if stored and stored.model and not stored.model.startswith(LOCAL_PREFIX):
+            raise other_model(stored, DEFAULT_MODEL)
+        embedding = embedding and embedding.removeprefix(LOCAL_PREFIX)
+    if embedding is None:
+        return None
+    return replace(to_embedder(embedding), search_metadata=search_metadata)
+
+
+def other_model(stored: IndexSettings, model: str) -> ValueError:
+    """The error for a model that cannot be the index's."""
+    built = f"the embedding model {stored.model!r}" if stored.model else "no embedding model"
+    return ValueError(
+        f"The index was built with {built}, not with {model!r}. Pass that as embedding=, or "
+        "re-embed: reembed=True, hybrid-rrf index --reembed, or copy_to a new index."
+    )
+
+
 def to_embedder(model: Any) -> Embedder:
     """Wrap a fastembed model's name, a framework's embedding object, or a function of texts."""
     if isinstance(model, Embedder):
         return model
     local = LocalModel(model) if isinstance(model, str) else getattr(model, "local_model", None)
     if isinstance(local, LocalModel):
-        dimension = DEFAULT_DIMENSION if local.name == DEFAULT_MODEL else None
-        return Embedder(
-            LOCAL_PREFIX + local.name, local.documents, local.queries, dimension=dimension
-        )
+        bare = LocalModel(local.name, prefixes=False) if local.passage_prefix else None
+        return Embedder(LOCAL_PREFIX + local.name, local.documents, local.queries, unprefixed=bare)
     for documents, query in (
         ("embed_documents", "embed_query"),
         ("get_text_embedding_batch", "get_query_embedding"),

@@ -20,9 +20,9 @@ from hybrid_rrf.core.plan import Options, Plan
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.unicode import encodable
 from hybrid_rrf.index.embedded.store import LocalStore
-from hybrid_rrf.index.embedding import LOCAL_PREFIX, Embedder, to_embedder
+from hybrid_rrf.index.embedding import LOCAL_PREFIX, choose_embedder, other_model
 from hybrid_rrf.index.legs import LexicalLeg, SemanticLeg
-from hybrid_rrf.index.local_model import DEFAULT_MODEL, check_name
+from hybrid_rrf.index.local_model import check_name
 from hybrid_rrf.index.memory import MemoryStore
 from hybrid_rrf.index.mirror import MirrorStore
 from hybrid_rrf.index.model_check import ModelCheck
@@ -66,17 +66,9 @@ class HybridIndex:
         check_model: bool = True,
         reembed: bool = False,
     ) -> None:
-        self._open(
-            MemoryStore() if path is None else LocalStore(Path(path)),
-            embedding,
-            language=language,
-            k1=k1,
-            b=b,
-            search_metadata=search_metadata,
-            place_keys=place_keys,
-            check_model=check_model,
-            reembed=reembed,
-        )
+        store = MemoryStore() if path is None else LocalStore(Path(path))
+        keys = {"search_metadata": search_metadata, "place_keys": place_keys}
+        self._open(store, embedding, check_model, reembed, language=language, k1=k1, b=b, **keys)
 
     @classmethod
     def from_vector_store(
@@ -241,7 +233,7 @@ class HybridIndex:
         stored = store.stored_settings()
         changes = {name: value for name, value in given.items() if value is not None}
         settings = replace(stored or IndexSettings(), **changes)
-        embedder = _choose_embedder(embedding, stored, settings.search_metadata)
+        embedder = choose_embedder(embedding, stored, settings.search_metadata)
         model = embedder.name if embedder else None
         self._model_check = ModelCheck(store, check_model)
         if isinstance(embedding, str) and not (stored and stored.model == model):
@@ -249,7 +241,9 @@ class HybridIndex:
         if stored is None:
             settings = replace(settings, model=model)
         elif reembed and isinstance(store, LocalStore):
-            store.reembed(embedder and replace(embedder))  # the copy takes its vectors with it
+            if model and model == stored.model and not model.startswith(LOCAL_PREFIX):
+                model += " (re-embedded)"  # two models may share a name, and readers go by it
+            store.reembed(embedder and replace(embedder, name=str(model)))
             settings = replace(settings, model=model)
         elif stored.model and stored.search_metadata != settings.search_metadata:
             raise ValueError(
@@ -258,7 +252,7 @@ class HybridIndex:
             )
         elif embedder and model != stored.model:
             if stored.model is None:
-                raise _other_model(stored, embedder.name)
+                raise other_model(stored, embedder.name)
             # A wrapper, such as a cache, changes the name alone. Otherwise, fail early.
             store.open(stored)
             self._model_check.check_stored(embedder)
@@ -297,27 +291,6 @@ class HybridIndex:
         if vectors := {searched_text(chunk, keys): chunk.vector for chunk in stored}:
             for chunk in bare:
                 chunk.vector = vectors.get(searched_text(chunk, keys))
-
-
-def _choose_embedder(
-    embedding: Any, stored: IndexSettings | None, search_metadata: Sequence[str]
-) -> Embedder | None:
-    if embedding is ...:
-        embedding = DEFAULT_MODEL if stored is None else stored.model
-        if stored and stored.model and not stored.model.startswith(LOCAL_PREFIX):
-            raise _other_model(stored, DEFAULT_MODEL)
-        embedding = embedding and embedding.removeprefix(LOCAL_PREFIX)
-    if embedding is None:
-        return None
-    return replace(to_embedder(embedding), search_metadata=search_metadata)
-
-
-def _other_model(stored: IndexSettings, model: str) -> ValueError:
-    built = f"the embedding model {stored.model!r}" if stored.model else "no embedding model"
-    return ValueError(
-        f"The index was built with {built}, not with {model!r}. Pass that as embedding=, or "
-        "re-embed: reembed=True, hybrid-rrf index --reembed, or copy_to a new index."
-    )
 
 
 def _narrowing(source: Any, name: str) -> Filter:

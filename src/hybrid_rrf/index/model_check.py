@@ -1,11 +1,12 @@
 """Know a model by what it outputs: embed a few stored texts again, and compare the vectors."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
-from hybrid_rrf.core.arrays import unit
+from hybrid_rrf.core.arrays import Array, unit
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.threads import ForkSafeLock
 from hybrid_rrf.index.embedding import Embedder
@@ -25,11 +26,11 @@ class ModelCheck:
     def __init__(self, store: Store, enabled: bool) -> None:
         self._store, self.enabled = store, enabled
         self._lock = ForkSafeLock()
-        self._stored_checked = self._given_checked = not enabled
+        self._stored_checked = self._given_checked = False
 
     def check_stored(self, embedder: Embedder) -> None:
         """Raise unless the embedder made the stored vectors. An empty store proves nothing."""
-        if self._stored_checked:
+        if self._stored_checked or not (self.enabled or embedder.unprefixed):
             return
         with self._lock:
             if not self._stored_checked:
@@ -55,7 +56,9 @@ class ModelCheck:
         self._stored_checked = True
 
     def _require(self, embedder: Embedder, chunks: Sequence[Chunk], vectors: str) -> None:
-        if not chunks or _reproduces(embedder, chunks):
+        if chunks and not self._stored_checked:
+            _follow_prefixes(embedder, chunks)
+        if not (chunks and self.enabled) or _reproduces(embedder, chunks):
             return
         theirs, ours = len(chunks[0].vector), len(embedder.documents([chunks[0].text])[0])
         sizes = f" They have {theirs} dimensions, and it gives {ours}." if theirs != ours else ""
@@ -82,13 +85,25 @@ def _sample(chunks: Iterable[Chunk]) -> list[Chunk]:
     return sorted(usable, key=lambda chunk: abs(len(chunk.text) - _BEST_LENGTH))[:_COMPARED_CHUNKS]
 
 
+def _follow_prefixes(embedder: Embedder, chunks: Sequence[Chunk]) -> None:
+    """Leave a model's prefixes out if the vectors were made without them."""
+    if model := embedder.unprefixed:
+        bare = replace(embedder, embed_documents=model.documents)
+        if _agreement(bare, chunks).mean() > max(_agreement(embedder, chunks).mean(), _SAME_MODEL):
+            embedder.embed_documents, embedder.embed_queries = model.documents, model.queries
+
+
 def _reproduces(embedder: Embedder, chunks: Sequence[Chunk]) -> bool:
     """Whether the embedder gives a sample's vectors. Usually that costs one text."""
     text = searched_text(chunks[0], embedder.search_metadata)
     if _best_cosine(embedder, chunks[0], [text]) >= _SAME_TEXT:
         return True
-    cosines = [_best_cosine(embedder, c, _likely_texts(c, embedder)) for c in chunks]
-    return bool(max(cosines) >= _SAME_TEXT or np.median(cosines) >= _SAME_MODEL)
+    cosines = _agreement(embedder, chunks)
+    return bool(cosines.max() >= _SAME_TEXT or np.median(cosines) >= _SAME_MODEL)
+
+
+def _agreement(embedder: Embedder, chunks: Sequence[Chunk]) -> Array:
+    return np.array([_best_cosine(embedder, c, _likely_texts(c, embedder)) for c in chunks])
 
 
 def _likely_texts(chunk: Chunk, embedder: Embedder) -> list[str]:
