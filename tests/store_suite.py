@@ -5,10 +5,11 @@ import uuid
 import pytest
 from hypothesis import given, settings
 from langchain_core.documents import Document
+from langchain_core.embeddings import DeterministicFakeEmbedding
 from llama_index.core.schema import TextNode
 from support import LISTS, NESTED, SCALARS, filters, ids, notes, varied_documents
 
-from hybrid_rrf import HybridRRFRetriever, assign_ids, llama_index
+from hybrid_rrf import HybridRRFRetriever, LegError, assign_ids, llama_index
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import passes
 from hybrid_rrf.langchain import RankBM25Retriever
@@ -103,6 +104,12 @@ class StoreSuite:
         for retriever in self.both_ways(self.fill(documents), documents, depth=20):
             for where in ({"team": "red"}, {"team": {"$gt": "green"}}):
                 assert len(retriever.search("pump", filter=where).legs["semantic"]) == 15
+
+    def test_another_model_is_an_error(self):
+        store = self.fill(named(teams()))
+        retriever = HybridRRFRetriever.from_vector_store(store, DeterministicFakeEmbedding(size=32))
+        with pytest.raises(LegError, match="check_model=False"):
+            retriever.invoke("pump")
 
     def test_the_store_is_the_record(self):
         *documents, new = named(teams(TEXTS | {"oil can": "red", "gas cap": "red", "hose": "red"}))

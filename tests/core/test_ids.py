@@ -1,6 +1,5 @@
 """Derived ids."""
 
-import pickle
 import uuid
 from pathlib import Path
 
@@ -87,7 +86,7 @@ def test_stores_take_derived_ids():
     chunks = assign_ids([chunk(source="m"), chunk(source="m")])
     store = QdrantVectorStore.from_documents(chunks, WordEmbeddings(), location=":memory:")
     assert {d.metadata["_id"] for d in store.similarity_search("dry")} == set(ids(chunks))
-    assert b"hybrid_rrf" not in pickle.dumps(chunks)
+    assert {type(id_) for id_ in ids(chunks)} == {str}  # asyncpg refuses a subclass
 
 
 def test_two_owners_chunks_are_never_neighbours():

@@ -3,6 +3,8 @@
 from datetime import date
 
 import pytest
+from langchain_core.documents import Document
+from llama_index.core.schema import TextNode
 from support import Counting, word_vectors
 
 from hybrid_rrf import HybridIndex, PlaceKeys, assign_ids
@@ -17,6 +19,14 @@ lasting_stores = pytest.mark.parametrize("store_kind", ["local", "chroma", "open
 
 def page(text=SENTENCE, id=None, **metadata):
     return {"id": id, "text": text, "metadata": {"source": "faq.md", **metadata}}
+
+
+def assigned_documents(records):
+    return assign_ids(Document(record["text"], metadata=record["metadata"]) for record in records)
+
+
+def assigned_nodes(records):
+    return assign_ids(TextNode(text=r["text"], metadata=r["metadata"]) for r in records)
 
 
 def stored(index, key):
@@ -81,7 +91,7 @@ def test_an_ambiguous_overwrite_is_refused_and_both_remedies_work(open_index):
 
 
 @pytest.mark.parametrize("source", ["faq.md", None])
-@pytest.mark.parametrize("prepare", [list, assign_ids])
+@pytest.mark.parametrize("prepare", [list, assigned_documents, assigned_nodes])
 @pytest.mark.parametrize(("before", "after"), [("all", "hr"), ("hr", None), (None, "hr")])
 def test_a_changed_permission_is_never_a_second_copy(index, source, prepare, before, after):
     index.upsert(prepare([page(source=source, groups=before)]))
@@ -101,7 +111,7 @@ def test_a_replace_filter_allows_only_the_overwrites_that_it_covers(index):
 
 
 def test_passing_an_id_back_is_an_edit(index):
-    [id_] = index.upsert(assign_ids([page(groups="all")]))
+    [id_] = index.upsert(assigned_documents([page(groups="all")]))
     index.upsert([page(id=id_, groups="hr")])
     [chunk] = index.get([id_])
     chunk.metadata["groups"] = "board"

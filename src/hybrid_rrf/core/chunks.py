@@ -93,7 +93,7 @@ def _from_record(record: Mapping[str, Any]) -> Chunk:
         )
     id_ = record.get("id")
     return Chunk(
-        (id_ if id_ is None or isinstance(id_, str) else str(id_)) or None,
+        None if id_ is None or id_ == "" else str(id_),
         record["text"],
         record.get("metadata") or {},
         vector=record.get("vector", record.get("embedding")),

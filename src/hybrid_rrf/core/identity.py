@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from hybrid_rrf.core.annotation import ANNOTATION_KEYS
 from hybrid_rrf.core.chunks import Chunk, Metadata, revised, to_chunk
@@ -26,6 +27,8 @@ _VOLATILE = re.compile(
     r"|(loaded|fetched|crawled|indexed|ingested)_?at"
 )
 _PERMISSION = re.compile(r"(?i)group|role|acl|access|permi|allow|deny|visib|public|private|shared")
+# The documents and nodes that got their ids from `assign_ids`, by their identities.
+_assigned = WeakValueDictionary[int, Any]()
 _encode = json.JSONEncoder(default=str).encode
 
 
@@ -87,19 +90,18 @@ DEFAULT_PLACE_KEYS = PlaceKeys()
 
 
 class DerivedId(str):
-    """An id fresh from `assign_ids` or `with_ids`.
+    """An id that nobody chose, on its way into an index: an overwrite by it may be an accident.
 
-    A user who passes an id means to overwrite that chunk. This type tells an index that nobody
-    chose the id, so an overwrite may be an accident. Pickles hold a plain string.
+    Users never get this type, which some database clients refuse.
     """
 
-    __slots__ = ()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
-
-    def __deepcopy__(self, memo: Any) -> str:
-        return self
+def to_new_chunk(item: Any) -> Chunk:
+    """`to_chunk`, with a `DerivedId` if the item is fresh from `assign_ids`."""
+    chunk = to_chunk(item)
+    if chunk.id and _assigned and _assigned.get(id(item)) is item and is_derived(chunk.id):
+        return replace(chunk, id=DerivedId(chunk.id))
+    return chunk
 
 
 def is_random(id_: str) -> bool:
@@ -130,10 +132,13 @@ def assign_ids(chunks: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -> lis
     items = list(chunks)
     originals = [to_chunk(item) for item in items]
     unnamed = (replace(c, id=None) if c.id and is_random(c.id) else c for c in originals)
-    named = list(with_ids(unnamed, keys))
+    named = [replace(chunk, id=str(chunk.id)) for chunk in with_ids(unnamed, keys)]
     renamed = {old.id: new.id for old, new in zip(originals, named, strict=True)}
     copies = [revised(item, chunk) for item, chunk in zip(items, named, strict=True)]
-    for node in (to_chunk(copy).node for copy in copies):
+    for copy, old in zip(copies, originals, strict=True):
+        if renamed[old.id] != old.id and not isinstance(copy, Chunk | dict):
+            _assigned[id(copy)] = copy
+        node = to_chunk(copy).node
         for links in getattr(node, "relationships", {}).values():
             for link in links if isinstance(links, list) else [links]:
                 link.node_id = renamed.get(link.node_id, link.node_id)

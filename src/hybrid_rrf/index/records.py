@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_rrf.core.arrays import Array
-from hybrid_rrf.core.chunks import Chunk, to_chunk
+from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import typed
-from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys, with_ids
+from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys, to_new_chunk, with_ids
 from hybrid_rrf.core.stored_nodes import node_fields
 from hybrid_rrf.core.unicode import encodable, repaired
 
@@ -78,7 +78,7 @@ def checked(
         raise TypeError("Give a list or other iterable of chunks, such as [document].")
     chunks: dict[str | None, Chunk] = {}
     staging = Staging()
-    copies = (_storable(to_chunk(d), at, staging, store) for at, d in enumerate(documents))
+    copies = (_storable(to_new_chunk(d), at, staging, store) for at, d in enumerate(documents))
     for chunk in with_ids(copies, keys):
         first = chunks.setdefault(chunk.id, chunk)
         if first is not chunk and (

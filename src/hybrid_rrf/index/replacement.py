@@ -79,7 +79,7 @@ class Replacement:
         self._unchosen = {chunk.id for chunk in self.chunks if isinstance(chunk.id, DerivedId)}
         self._derived = []
         for chunk in self.chunks:
-            chunk.id = str(chunk.id)  # whoever passes a stored id back has chosen it
+            chunk.id = str(chunk.id)
             if len(chunk.id) == _UUID_LENGTH and is_derived(chunk.id):
                 self._derived.append(chunk)
 

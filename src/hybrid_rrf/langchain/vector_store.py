@@ -11,8 +11,7 @@ from langchain_core.vectorstores import VectorStore
 from hybrid_rrf.adapters.langchain_any import to_documents
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.annotation import ANNOTATION_KEYS
-from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.identity import with_ids
+from hybrid_rrf.core.identity import to_new_chunk, with_ids
 from hybrid_rrf.core.results import Hit
 from hybrid_rrf.index.hybrid_index import HybridIndex
 
@@ -45,13 +44,11 @@ class HybridVectorStore(VectorStore):
     ) -> list[str]:
         """Upsert documents. `options`, such as `replace_sources`, are those of `upsert`."""
         options.pop("batch_size", None)  # LangChain's indexing API passes it; we write once
-        ids = [document.id for document in documents] if ids is None else ids
-        if len(ids) != len(documents):
-            raise ValueError(f"{len(ids)} ids came with {len(documents)} documents. Give one each.")
-        chunks = (
-            Chunk(id_ or None, document.page_content, document.metadata)
-            for id_, document in zip(ids, documents, strict=True)
-        )
+        chunks = list(map(to_new_chunk, documents))
+        if ids is not None:
+            if len(ids) != len(chunks):
+                raise ValueError(f"{len(ids)} ids came with {len(chunks)} documents.")
+            chunks = [replace(c, id=id_ or None) for c, id_ in zip(chunks, ids, strict=True)]
         # A child's source is its parent: two parents from one file may share a sentence.
         keys = self.index.settings.place_keys
         named = list(with_ids(chunks, replace(keys, source=(_PARENT_KEY, *keys.source))))
