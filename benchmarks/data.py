@@ -35,9 +35,13 @@ def read_lines(path):
         return [json.loads(line) for line in lines]
 
 
-def vectors_of(texts, model):
-    """From the cache if they are there. A name with a slash is run by sentence-transformers."""
-    path = CACHE / f"{hashlib.sha256(json.dumps([model, texts]).encode()).hexdigest()[:24]}.npy"
+def vectors_of(texts, model, whole_texts=False):
+    """From the cache if they are there. A name with a slash is run by sentence-transformers.
+
+    Without `whole_texts`, a long text is cut at the model's window, as the peers' models cut it.
+    """
+    key = [model, texts, "whole"] if whole_texts else [model, texts]
+    path = CACHE / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.npy"
     if not path.exists():
         print(f"Embedding {len(texts):,} texts with {model}", file=sys.stderr)
         if "/" in model:
@@ -45,22 +49,36 @@ def vectors_of(texts, model):
 
             vectors = SentenceTransformer(model).encode(texts, normalize_embeddings=True)
         else:
-            vectors = LocalModel(model).documents(texts)
+            vectors = LocalModel(model, whole_texts=whole_texts).documents(texts)
         CACHE.mkdir(parents=True, exist_ok=True)
         np.save(path, np.array(vectors, np.float32))
     return np.load(path)
 
 
-def load(folder, size=None, model=DEFAULT_MODEL):
-    """A folder's first `size` chunks, title and text as one string, and its queries."""
+def load(folder, size=None, model=DEFAULT_MODEL, join=1, whole_texts=False):
+    """A folder's first `size` chunks, title and text as one string, and its queries.
+
+    Every `join` documents in a row become one chunk, under the id of the first.
+    """
     rows = read_lines(Path(folder, "corpus.jsonl"))
     texts = [f"{row.get('title', '')} {row['text']}".strip() for row in rows]
+    rows, texts = (
+        rows[::join],
+        ["\n\n".join(texts[n : n + join]) for n in range(0, len(rows), join)],
+    )
     queries = [row["text"] for row in read_lines(Path(folder, "queries.jsonl"))]
-    vector_of = dict(zip(texts, vectors_of(texts, model), strict=True))
+    vector_of = dict(zip(texts, vectors_of(texts, model, whole_texts), strict=True))
     vector_of |= zip(queries, vectors_of(queries, model), strict=True)
     rows = rows[:size]
     metadata = [row.get("metadata", {}) | slices(n) for n, row in enumerate(rows)]
     return Corpus([row["_id"] for row in rows], texts[:size], metadata, queries, vector_of)
+
+
+def labels_of(folder, queries, join=1):
+    """Each query's grades, by the ids that `load` gives."""
+    ids = [row["_id"] for row in read_lines(Path(folder, "corpus.jsonl"))]
+    chunk_of = {id_: ids[n - n % join] for n, id_ in enumerate(ids)}
+    return [{chunk_of.get(id_, id_): grade for id_, grade in q.relevant.items()} for q in queries]
 
 
 def slices(number):

@@ -2,6 +2,8 @@
 
 import argparse
 import tempfile
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import data
@@ -15,43 +17,43 @@ from hybrid_rrf.evaluation.queries import load_queries
 from hybrid_rrf.langchain import RankBM25Retriever
 
 
-def searches(corpus, folder, peers):
-    if peers:
-        legs = systems.langchain_legs(corpus)
-        yield "LangChain ensemble", systems.ensemble_of(legs)
-        yield (
-            "our LangChain class on its legs",
-            systems.invoking(HybridRRFRetriever(retrievers=legs)),
-        )
-        wrapper = llama_index.HybridRRFRetriever(legs)
-        yield "our LlamaIndex class on its legs", lambda q: [n.node_id for n in wrapper.retrieve(q)]
-        analysed = [RankBM25Retriever.from_documents(legs[0].docs), legs[1]]
-        yield "the same with `RankBM25Retriever`", systems.invoking(HybridRRFRetriever(analysed))
-        fusion = systems.llama_index(corpus, folder)
-        yield "LlamaIndex RRF", fusion(None)
-        yield "LlamaIndex score fusion", fusion(None, "relative_score")
-        yield "LanceDB", systems.lance(corpus, folder)(None)
+def peer_searches(corpus, folder):
+    legs = systems.langchain_legs(corpus)
+    yield "LangChain ensemble", systems.ensemble_of(legs)
+    yield "our LangChain class on its legs", systems.invoking(HybridRRFRetriever(retrievers=legs))
+    wrapper = llama_index.HybridRRFRetriever(legs)
+    yield "our LlamaIndex class on its legs", lambda q: [n.node_id for n in wrapper.retrieve(q)]
+    fusion = systems.llama_index(corpus, folder)
+    yield "LlamaIndex RRF", fusion(None)
+    yield "LlamaIndex score fusion", fusion(None, "relative_score")
+    yield "LanceDB", systems.lance(corpus, folder)(None)
+
+
+def our_searches(corpus):
+    bm25, vectors = systems.langchain_legs(corpus)
+    wrapper = HybridRRFRetriever([RankBM25Retriever.from_documents(bm25.docs), vectors])
+    yield "our wrapper, with `RankBM25Retriever`", systems.invoking(wrapper)
     index = systems.our_index(corpus)
     for name, settings in {
         "our lexical leg": {"weights": [1, 0]},
         "our semantic leg": {"weights": [0, 1]},
         "plain RRF, c = 60": {"c": 60},
-        "min-max": {"method": "minmax", "weights": [1, 1]},
-        "hybrid-rrf, default": {},
+        "min-max": {"method": "minmax"},
+        "our index, by default": {},
     }.items():
         yield name, systems.invoking(index.as_retriever(**settings))
-    weights = [index.search(query).fusion.weights["semantic"] for query in corpus.queries]
-    print(f"{folder.name}: the semantic leg's median weight is {np.median(weights):.2f} of 2")
 
 
-def score(folder, model, peers):
+def score(folder, options):
     """{column: {system: nDCG}}, with a column for each type of query that the set names."""
-    corpus, queries = data.load(folder, model=model), load_queries(folder)
-    judge = Judge([query.relevant for query in queries], 10)
+    load = partial(data.load, folder, model=options.model, join=options.join)
+    queries, peers = load_queries(folder), not options.no_peers
+    judge = Judge(data.labels_of(folder, queries, options.join), 10)
     types = np.array(["" if query.inferred else query.type for query in queries])
     columns, lists = {}, {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, search in searches(corpus, Path(scratch, folder.name), peers):
+        theirs = peer_searches(load(), Path(scratch, folder.name)) if peers else ()
+        for name, search in chain(theirs, our_searches(load(whole_texts=options.whole_texts))):
             lists[name] = [search(query.text) for query in queries]
             scores = judge.ndcg(lists[name])
             for kind in dict.fromkeys(types):
@@ -71,10 +73,16 @@ if __name__ == "__main__":
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--model", default=data.DEFAULT_MODEL)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--join", type=int, default=1, help="join this many documents in a row")
+    parser.add_argument(
+        "--whole-texts",
+        action="store_true",
+        help="we embed documents whole, as by default, instead of sharing the peers' vectors",
+    )
     arguments = parser.parse_args()
     table = {}
     for folder in arguments.folders:
-        table |= apart(score, folder, arguments.model, not arguments.no_peers)
+        table |= apart(score, folder, arguments)
     rows = [
         [
             name,
