@@ -18,11 +18,7 @@ from hybrid_rrf.langchain import RankBM25Retriever
 
 
 def peer_searches(corpus, folder):
-    legs = systems.langchain_legs(corpus)
-    yield "LangChain ensemble", systems.ensemble_of(legs)
-    yield "our LangChain class on its legs", systems.invoking(HybridRRFRetriever(retrievers=legs))
-    wrapper = llama_index.HybridRRFRetriever(legs)
-    yield "our LlamaIndex class on its legs", lambda q: [n.node_id for n in wrapper.retrieve(q)]
+    yield "LangChain ensemble", systems.ensemble_of(systems.langchain_legs(corpus))
     fusion = systems.llama_index(corpus, folder)
     yield "LlamaIndex RRF", fusion(None)
     yield "LlamaIndex score fusion", fusion(None, "relative_score")
@@ -31,8 +27,17 @@ def peer_searches(corpus, folder):
 
 def our_searches(corpus):
     bm25, vectors = systems.langchain_legs(corpus)
-    wrapper = HybridRRFRetriever([RankBM25Retriever.from_documents(bm25.docs), vectors])
-    yield "our wrapper, with `RankBM25Retriever`", systems.invoking(wrapper)
+    analysed = RankBM25Retriever.from_documents(bm25.docs)
+    wrapper = HybridRRFRetriever([analysed, vectors])
+    twin = llama_index.HybridRRFRetriever([analysed, vectors])
+    for query in corpus.queries[:50]:
+        if systems.invoking(wrapper)(query) != [node.node_id for node in twin.retrieve(query)]:
+            raise SystemExit(f"The two classes rank {query!r} differently.")
+    yield (
+        "our wrapper on the ensemble's legs",
+        systems.invoking(HybridRRFRetriever([bm25, vectors])),
+    )
+    yield "the same with `RankBM25Retriever`", systems.invoking(wrapper)
     index = systems.our_index(corpus)
     for name, settings in {
         "our lexical leg": {"weights": [1, 0]},
@@ -60,11 +65,6 @@ def score(folder, options):
                 columns.setdefault(f"{folder.name} {kind}".strip(), {})[name] = scores[
                     types == kind
                 ].mean()
-    if (
-        peers
-        and lists["our LangChain class on its legs"] != lists["our LlamaIndex class on its legs"]
-    ):
-        raise SystemExit(f"The two classes rank {folder.name} differently.")
     return columns
 
 

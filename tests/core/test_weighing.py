@@ -137,6 +137,7 @@ def search(query, first, second, **settings):
         ("K-7", "seal k7", "seal K-70", 50),
         ("24 V", "a 24V supply", "12 V at 24 A", 50),
         ('is "oil pressure" low', "Oil pressure is low", "Oil the pressure cap", 50),
+        ('my manual calls it "oil" and says little more', "Oil it", "Soil", 2),
         ("why does K-7 drip", "seal K-7", "seal K-9", 2),
         ("why does it drip", "seal K-7", "seal K-9", 1),
     ],

@@ -53,7 +53,8 @@ def phrases_in(text: str) -> list[str]:
 class Exact:
     """A code or a phrase, to be found in texts with its parts in the same order."""
 
-    def __init__(self, wanted: str) -> None:
+    def __init__(self, wanted: str, importance: float = 1) -> None:
+        self.importance = min(importance, 1)
         parts = _GAP.split(_comparable(wanted).strip(" .,?!"))
         self._pattern = re.compile(_ANY_GAP.join(map(re.escape, parts)))
 
@@ -66,12 +67,15 @@ class Exact:
         )
 
 
-def exact_among(phrases: list[str], codes: list[str]) -> list[Exact]:
-    """What is worth looking for. Many codes mean a pasted text, in which none stands out."""
-    wanted = dict.fromkeys(phrases[:_MOST_WANTED] or codes)
+def exact_among(query: str, phrases: list[str], codes: list[str]) -> list[Exact]:
+    """What is worth looking for. Many codes mean a pasted text, in which none stands out.
+
+    A phrase has full importance if it is a quarter of the query, and a code if it is half.
+    """
+    wanted, full = dict.fromkeys(phrases or codes), len(query) / (4 if phrases else 2)
     if len(wanted) > _MOST_WANTED:
         return []
-    return [Exact(text) for text in wanted if len(text) <= _LONGEST_WANTED]
+    return [Exact(text, len(text) / full) for text in wanted if len(text) <= _LONGEST_WANTED]
 
 
 def _tokens(words: list[str]) -> list[str]:

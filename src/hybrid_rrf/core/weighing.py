@@ -28,14 +28,15 @@ def with_evidence(
     lists = {name: r if latin else replace(r, latin_query=False) for name, r in lists.items()}
     phrases = phrases_in(query)
     looked_up = [query] if SPACED_CODE.fullmatch(query) else only_names(query)
-    wanted = exact_among(phrases, looked_up or codes_in(query))
+    wanted = exact_among(query, phrases, looked_up or codes_in(query))
     if not wanted:
         return lists
     texts = {name: first_text(name) for name, listed in lists.items() if listed.ids}
     counts = {name: sum(exact.is_in(text) for exact in wanted) for name, text in texts.items()}
     most = max([1, *counts.values()])
     holders = [name for name, count in counts.items() if count == most]
-    weight = _LOOKUP_WEIGHT if (phrases or looked_up) and most == len(wanted) else _CODE_WEIGHT
+    is_lookup = looked_up or (phrases and sum(exact.importance for exact in wanted) >= 1)
+    weight = _LOOKUP_WEIGHT if is_lookup and most == len(wanted) else _CODE_WEIGHT
     # BM25 is the better judge among chunks that hold the same words.
     for name in [name for name in holders if lists[name].score_kind == "bm25"] or holders:
         lists[name] = replace(lists[name], confidence=Confidence(weight))

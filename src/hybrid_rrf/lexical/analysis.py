@@ -83,7 +83,7 @@ class Analyzer:
         spaced = self._spaced_codes(text)
         extra += [self._terms.wholes(code.replace(" ", ""))[0] for code in spaced]
         terms, phrases = self._balanced((kept or terms) + extra, text), phrases_in(text)
-        exact = exact_among(phrases, codes + spaced)
+        exact = exact_among(text, phrases, codes + spaced)
         return Query(terms, exact, bool(phrases and exact))
 
     def traits(self, text: str) -> list[str]:

@@ -19,31 +19,31 @@ def exact_first(
     request: Request,
     text_of: Callable[[Chunk], str] = lambda chunk: chunk.text,
 ) -> Ranking:
-    """Run a BM25 search. A hit gains the best hit's score for each phrase or code that it holds."""
+    """Run a BM25 search. For each phrase or code that it holds, a hit gains up to the top score."""
 
-    def counts_in(ranking: Ranking, hits: int) -> list[int]:
+    def gains_in(ranking: Ranking, hits: int) -> list[float]:
         chunks = ranking.load(range(min(hits, len(ranking.ids))))
         texts = [text_of(chunk) if chunk else "" for chunk in chunks]
-        return [sum(exact.is_in(text) for exact in query.exact) for text in texts]
+        return [sum(e.importance for e in query.exact if e.is_in(text)) for text in texts]
 
     if not query.exact:
         return search(request)
     ranking = search(replace(request, depth=max(request.depth, _HITS_READ)))
     # A code is also a term of its own, so BM25 has mostly put its chunks first already.
-    if query.is_quoted or counts_in(ranking, 1) != [len(query.exact)]:
-        counts = counts_in(ranking, _HITS_READ)
-        if query.is_quoted and len(counts) == _HITS_READ and not any(counts):
+    if query.is_quoted or gains_in(ranking, 1) != [sum(e.importance for e in query.exact)]:
+        gains = gains_in(ranking, _HITS_READ)
+        if query.is_quoted and len(gains) == _HITS_READ and not any(gains):
             ranking = search(replace(request, depth=max(request.depth, _MOST_HITS_READ)))
-            counts = counts_in(ranking, _MOST_HITS_READ)
-        ranking = _raised(ranking, counts)
+            gains = gains_in(ranking, _MOST_HITS_READ)
+        ranking = _raised(ranking, gains)
     return ranking.first(request.depth)
 
 
-def _raised(ranking: Ranking, counts: list[int]) -> Ranking:
-    if not ranking.scores or counts == sorted(counts, reverse=True):
+def _raised(ranking: Ranking, gains: list[float]) -> Ranking:
+    if not ranking.scores or gains == sorted(gains, reverse=True):
         return ranking
     scores = list(ranking.scores)
-    for position, count in enumerate(counts):
-        scores[position] += count * ranking.scores[0]
+    for position, gain in enumerate(gains):
+        scores[position] += gain * ranking.scores[0]
     order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
     return replace(ranking, scores=scores).keep(order)
