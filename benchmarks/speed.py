@@ -37,24 +37,28 @@ def measure(name, *source):
     return [name, f"{built:.3g}", *map(shown, times), f"{peak_megabytes() - before:,.0f}"]
 
 
-def recall(*source):
-    """Our semantic leg's recall@100 against exact search, under each filter."""
+def recall(index, corpus, where):
+    """Our semantic leg's recall@100 against exact search."""
+    retriever = index.as_retriever(weights=[0, 1])
+    vectors, ids = np.array(corpus.embed(corpus.texts)), np.array(corpus.ids)
+    passing = np.array(
+        [not where or (m[where[0]] == where[2]) == (where[1] == "==") for m in corpus.metadata]
+    )
+    shares, count = [], min(100, passing.sum())
+    for query in corpus.queries[:200] if count else ():
+        cosines = np.where(passing, vectors @ corpus.vector_of[query], -2)
+        exact = ids[np.argpartition(cosines, -count)[-count:]]
+        found = retriever.search(query, filter=systems.as_dict(where)).legs["semantic"]
+        shares.append(len(set(found).intersection(exact)) / count)
+    return float(np.mean(shares))
+
+
+def summary(*source):
     corpus = load(*source)
-    retriever = systems.our_index(corpus).as_retriever(weights=[0, 1])
-    vectors, ids, recalls = np.array(corpus.embed(corpus.texts)), np.array(corpus.ids), {}
-    for name, where in FILTERS.items():
-        passing = np.array(
-            [not where or (m[where[0]] == where[2]) == (where[1] == "==") for m in corpus.metadata]
-        )
-        shares, count = [], min(100, passing.sum())
-        for query in corpus.queries[:200] if count else ():
-            cosines = np.where(passing, vectors @ corpus.vector_of[query], -2)
-            exact = ids[np.argpartition(cosines, -count)[-count:]]
-            found = retriever.search(query, filter=systems.as_dict(where)).legs["semantic"]
-            shares.append(len(set(found).intersection(exact)) / count)
-        recalls[name] = round(float(np.mean(shares)), 3)
+    index, vectors = systems.our_index(corpus), np.array(corpus.embed(corpus.texts))
+    recalls = {name: round(recall(index, corpus, where), 3) for name, where in FILTERS.items()}
     raw = (vectors.nbytes + sum(len(text.encode()) for text in corpus.texts)) / 2**20
-    return f"{len(ids):,} chunks; vectors and text take {raw:,.0f} MB; our recall@100: {recalls}"
+    return f"{len(index):,} chunks; vectors and text take {raw:,.0f} MB; our recall@100: {recalls}"
 
 
 if __name__ == "__main__":
@@ -67,4 +71,4 @@ if __name__ == "__main__":
     source = arguments.folder, arguments.size, arguments.times
     header = ["system", "build, s", *FILTERS, "paragraph query", "peak MB"]
     data.print_table(header, [apart(measure, name, *source) for name in arguments.only])
-    print(apart(recall, *source))
+    print(apart(summary, *source))
