@@ -55,7 +55,7 @@ class Column:
     def __init__(self, key: str, read: Callable[[int, int], Iterable[Metadata]]) -> None:
         self._key, self._read, self._lock = key, read, ForkSafeLock()
         self.shapes = np.zeros(0, np.uint8)
-        self._postings = Postings(Vocabulary())
+        self._postings, self._holds_only_lists = Postings(Vocabulary()), True
         # For each kind: how many terms were known, its values in order, and their term numbers.
         self._sorted: dict[str, tuple[int, Array, Array]] = {}
 
@@ -67,6 +67,9 @@ class Column:
                 rows = enumerate(self._read(len(self.shapes), size), len(self.shapes))
                 for page in pages(((row, look_up(f, self._key)) for row, f in rows), _PAGE):
                     shapes.append(np.array([_shape_of(value) for _, value in page], np.uint8))
+                    self._holds_only_lists &= {_SINGLE, _EMPTY_STRING}.isdisjoint(
+                        shapes[-1].tolist()
+                    )
                     postings = postings.plus([_segment(page, postings.vocabulary)])
                 self._postings, self.shapes = postings, np.concatenate(shapes)
 
@@ -82,7 +85,7 @@ class Column:
             named = [*condition.operands, *(("instant", at) for at in condition.instants)]
             numbers = map(self._postings.vocabulary.get, named)
             terms = np.array([number for number in numbers if number is not None], int)
-        elif not ((shapes == _SINGLE) | (shapes == _EMPTY_STRING)).any():
+        elif self._holds_only_lists:
             return np.zeros(size, bool)  # LlamaIndex's `any` asks each list for substrings too
         else:
             terms = self._accepted_strings(condition)

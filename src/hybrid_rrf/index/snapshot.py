@@ -22,9 +22,6 @@ _PAGE = 2048
 _CACHED_MASKS = 64
 _TOLERATED_DEAD_BYTES = 2_000_000
 
-# Spares analysing rows again: a lexicon, and which of its rows are the first of those to be added.
-Analysed = tuple[Lexicon, Array]
-
 
 class Snapshot:
     """The first rows of a table, which of them are alive, and the structures that search them."""
@@ -59,9 +56,12 @@ class Snapshot:
         rows: Iterable[Row],
         count: int,
         removed: Iterable[str] = (),
-        analysed: Analysed | None = None,
+        analysed: Lexicon | None = None,
     ) -> "Snapshot":
-        """Remove some ids, then add `count` rows, each of which replaces any that has its id."""
+        """Remove some ids, then add `count` rows, each of which replaces any that has its id.
+
+        `analysed` spares work: it is the lexicon of this snapshot's rows and the first new ones.
+        """
         dying = set(self.rows_of(removed))
         # If no row survives, the new ones may even have vectors of another size.
         base = Snapshot(self.settings) if len(dying) == self.count else self
@@ -167,7 +167,7 @@ class Snapshot:
             self, ids[:depth], scores[:depth].tolist(), score_kind=kind, filtered=True
         )
 
-    def _plus(self, rows: Iterable[Row], count: int, analysed: Analysed | None) -> "Snapshot":
+    def _plus(self, rows: Iterable[Row], count: int, analysed: Lexicon | None) -> "Snapshot":
         table, size, vectors = self.table, len(self.alive), self.vectors
         table.truncate(size)  # drops what an interrupted change left behind
         for page in pages(rows, _PAGE):
@@ -176,7 +176,7 @@ class Snapshot:
                 block = np.frombuffer(b"".join([row.vector for row in page]), VECTOR_TYPE)
                 block = block.reshape(len(page), -1)
                 vectors = vectors.reserve(size + count - vectors.size, block.shape[1]).plus(block)
-        lexicon = self.lexicon.plus_rows_of(*analysed) if analysed else self.lexicon
+        lexicon = analysed or self.lexicon
         new = Snapshot(self.settings)
         texts = table.searched_texts(len(lexicon.lengths), self.settings.search_metadata)
         new.lexicon = lexicon.plus(texts, self.analyzer)
@@ -192,4 +192,4 @@ class Snapshot:
             self.table.row(row)._replace(vector=None if matrix is None else matrix[row])
             for row in living
         )
-        return Snapshot(self.settings)._plus(rows, len(living), (self.lexicon, self.alive))
+        return Snapshot(self.settings)._plus(rows, len(living), self.lexicon.only(self.alive))

@@ -47,15 +47,9 @@ class Lexicon(NamedTuple):
 
         return Lexicon(self.postings.plus(segments()), np.concatenate(lengths))
 
-    def plus_rows_of(self, other: "Lexicon", kept: Array) -> "Lexicon":
-        """Append the rows of another lexicon for which `kept` is true, without analysing them."""
-        if not len(self.lengths) and kept.all():
-            return other
-        places = np.where(kept, np.cumsum(kept) + (len(self.lengths) - 1), -1).astype(np.int32)
-        return Lexicon(
-            self.postings.plus_rows_of(other.postings, places),
-            np.concatenate([self.lengths, other.lengths[kept]]),
-        )
+    def only(self, kept: Array) -> "Lexicon":
+        """The rows for which `kept` is true, with no trace of the others."""
+        return self if kept.all() else Lexicon(self.postings.only(kept), self.lengths[kept])
 
 
 class _Words:

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, count
+from itertools import chain, compress, count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hybrid_rrf.core.arrays import Array
 
-_LARGEST_MERGE = 4_000_000  # bounds the memory that one merge borrows
+_LARGEST_MERGE = 2_000_000  # bounds the memory that one merge borrows
 
 
 class Segment(NamedTuple):
@@ -27,16 +27,17 @@ class Segment(NamedTuple):
         pairs.sort()
         firsts = _firsts(pairs)
         counts, pairs = np.diff(firsts, append=len(pairs)), pairs.take(firsts)
-        return cls._of(pairs >> 32, pairs.astype(np.int32), counts)
+        return cls.of(pairs >> 32, pairs.astype(np.int32), counts)
 
     @classmethod
     def sorted(cls, terms: Array, rows: Array, counts: Array) -> "Segment":
         """From distinct (term, row, count) triples in which each term's rows rise."""
         order = np.argsort(terms, kind="stable")
-        return cls._of(terms[order], rows[order].astype(np.int32, copy=False), counts[order])
+        return cls.of(terms[order], rows[order].astype(np.int32, copy=False), counts[order])
 
     @classmethod
-    def _of(cls, terms: Array, rows: Array, counts: Array) -> "Segment":
+    def of(cls, terms: Array, rows: Array, counts: Array) -> "Segment":
+        """From triples that are in order."""
         firsts = _firsts(terms)
         counts = counts.astype(np.min_scalar_type(counts.max(initial=0)))
         return cls(terms[firsts].astype(np.int64), np.append(firsts, len(terms)), rows, counts)
@@ -95,19 +96,18 @@ class Postings(NamedTuple):
             segments.append(Segment.merged(merged) if len(merged) > 1 else segment)
         return Postings(self.vocabulary, tuple(segments))
 
-    def plus_rows_of(self, other: "Postings", places: Array) -> "Postings":
-        """Append other postings, with their row `r` at `places[r]`, or left out if that is -1."""
-        names = np.fromiter(list(other.vocabulary), object)
-
-        def moved(segment: Segment) -> Segment:
-            kept = places.take(segment.rows) >= 0
-            terms, rows, counts = (column[kept] for column in segment.triples())
-            firsts = _firsts(terms)
-            numbers = np.fromiter(map(self.vocabulary.__getitem__, names[terms[firsts]]), np.int32)
-            terms = numbers.repeat(np.diff(firsts, append=len(terms)))
-            return Segment.sorted(terms, places.take(rows), counts)
-
-        return self.plus(map(moved, other.segments))
+    def only(self, kept: Array) -> "Postings":
+        """The rows for which `kept` is true, numbered anew, and just the terms that they hold."""
+        places = np.cumsum(kept, dtype=np.int32) - 1
+        segments, used = [], np.zeros(len(self.vocabulary), bool)
+        for segment in self.segments:
+            wanted = kept.take(segment.rows)
+            terms, rows, counts = (column[wanted] for column in segment.triples())
+            segments.append(Segment.of(terms, places.take(rows), counts))
+            used[segments[-1].terms] = True
+        numbers = np.cumsum(used) - 1
+        renumbered = (segment._replace(terms=numbers[segment.terms]) for segment in segments)
+        return Postings(Vocabulary(compress(self.vocabulary, used.tolist()))).plus(renumbered)
 
     def rows_with(self, numbers: Array) -> Iterator[Array]:
         """For each segment, the rows that hold one of the terms with these numbers."""

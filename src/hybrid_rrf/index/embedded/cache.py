@@ -71,8 +71,7 @@ def keep_only(folder: Path, settings: IndexSettings, living: Array) -> None:
     (folder / FILE_NAME).unlink(missing_ok=True)
     if cache:
         kept = np.isin(cache.numbers, living)
-        lexicon = Lexicon.empty().plus_rows_of(cache.lexicon, kept)
-        save(folder, settings, Cache(cache.numbers[kept], lexicon))
+        save(folder, settings, Cache(cache.numbers[kept], cache.lexicon.only(kept)))
 
 
 def _signature(settings: IndexSettings) -> str:

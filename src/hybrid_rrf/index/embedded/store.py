@@ -16,8 +16,9 @@ from hybrid_rrf.index.embedded import cache, database, tables
 from hybrid_rrf.index.embedding import Embedder
 from hybrid_rrf.index.memory import MemoryStore
 from hybrid_rrf.index.records import Row
-from hybrid_rrf.index.snapshot import Analysed, Snapshot
+from hybrid_rrf.index.snapshot import Snapshot
 from hybrid_rrf.index.store import IndexSettings
+from hybrid_rrf.lexical.bm25 import Lexicon
 
 # The cache is written again once this many rows, and this share of all rows, are not in it.
 _UNCACHED_ROWS, _UNCACHED_SHARE = 1000, 0.05
@@ -71,7 +72,7 @@ class LocalStore(MemoryStore):
             if self.view() is not before:
                 raise StoreError("The index changed while it was re-embedded. Run it again.")
             rows = [Row.of(chunk) for chunk in chunks]
-            after = self._written(Snapshot(settings), rows, [], (before.lexicon, before.alive))
+            after = self._written(Snapshot(settings), rows, [], before.lexicon.only(before.alive))
             tables.write_settings(writer, settings)
             self._prepare(after)
         self._model = settings.model
@@ -121,7 +122,7 @@ class LocalStore(MemoryStore):
         self._prepare(self._written(self._snapshot, rows, removed))
 
     def _written(
-        self, base: Snapshot, rows: list[Row], removed: list[str], analysed: Analysed | None = None
+        self, base: Snapshot, rows: list[Row], removed: list[str], analysed: Lexicon | None = None
     ) -> Snapshot:
         """Write rows to the file, and meanwhile add them to a snapshot."""
         table = self._snapshot.table
@@ -170,26 +171,35 @@ class LocalStore(MemoryStore):
         self, connection: sqlite3.Connection, base: Snapshot, removed: list[str] | None
     ) -> Snapshot:
         """Bring a snapshot up to date. If `removed` is not known, compare the rows' numbers."""
-        if removed is not None:
-            new = tables.numbers_after(connection, self._seen)
-        else:
-            living, held = tables.numbers(connection), base.numbers
+        held = base.numbers
+        if removed is None:
+            living = tables.numbers(connection)
             new = living[~np.isin(living, held[base.alive])]
             removed = base.table.ids_of(np.flatnonzero(base.alive & ~np.isin(held, living)))
-            if len(new) and len(held) and new[0] <= held[-1]:  # a backup has brought rows back
-                base, new = Snapshot(base.settings), living
-        analysed = self._cached(base, new)
-        rows = tables.rows(connection, new) if len(new) else ()
-        return base.changed(rows, len(new), removed, analysed)
+        else:
+            new = tables.numbers_after(connection, self._seen)
+        restored = len(new) and len(held) and new[0] <= held[-1]
+        # The cache may lack the rows that are gone, and with much that is new it is worth using.
+        if restored or (
+            len(new) > max(base.count // 4, _UNCACHED_ROWS) and (removed or base.count < len(held))
+        ):
+            base, new, removed = Snapshot(base.settings), tables.numbers(connection), []
+        analysed = (
+            self._cached(base, new) if _is_many(len(new), base.count) and not removed else None
+        )
+        return base.changed(
+            tables.rows(connection, new) if len(new) else (), len(new), removed, analysed
+        )
 
-    def _cached(self, base: Snapshot, new: Array) -> Analysed | None:
-        """The cache's part of some new rows, if that is quicker than analysing them."""
-        if base.count and not _is_many(len(new), base.count):
+    def _cached(self, base: Snapshot, new: Array) -> Lexicon | None:
+        """The cache's lexicon of a snapshot's rows and of the first new ones, if it has them."""
+        found, wanted = cache.load(self.folder, base.settings), np.append(base.numbers, new)
+        covered = wanted[np.logical_and.accumulate(np.isin(wanted, found.numbers if found else []))]
+        if found is None or len(covered) <= len(base.alive):
+            self._cached_up_to = 0
             return None
-        found = cache.load(self.folder, base.settings)
-        covered = new[np.logical_and.accumulate(np.isin(new, found.numbers if found else []))]
-        self._cached_up_to = int(covered[-1]) if len(covered) else 0
-        return (found.lexicon, np.isin(found.numbers, covered)) if found and len(covered) else None
+        self._cached_up_to = int(covered[-1])
+        return found.lexicon.only(np.isin(found.numbers, covered))
 
     def _save_cache(self, snapshot: Snapshot) -> None:
         numbers = snapshot.numbers

@@ -46,7 +46,10 @@ def state(database: Connection) -> State:
     """The index's settings, and how far its writes have got."""
     try:
         [(stored, last, horizon)] = database.execute("SELECT settings, last, horizon FROM state")
-        return State(IndexSettings(**json.loads(stored)) if last != 0 else None, +last, +horizon)
+        is_new = stored is None and last == 0
+        return State(
+            None if is_new else IndexSettings(**json.loads(stored)), int(last), int(horizon)
+        )
     except (TypeError, ValueError) as error:
         raise DatabaseError(f"its settings cannot be read ({error})") from error
 
