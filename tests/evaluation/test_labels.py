@@ -127,7 +127,11 @@ class EmbeddingQAFinetuneDataset(BaseModel):
     mode: str = "text"
 
 
-class LabelledRagDataExample(BaseModel):
+class BaseExample(BaseModel):
+    """The dataset declares this class, so its `model_dump` leaves out every field."""
+
+
+class LabelledRagDataExample(BaseExample):
     query: str
     query_by: dict | None = None
     reference_contexts: list | None = None
@@ -135,7 +139,7 @@ class LabelledRagDataExample(BaseModel):
 
 
 class LabelledRagDataset(BaseModel):
-    examples: list[LabelledRagDataExample]
+    examples: list[BaseExample]
 
 
 def test_llama_index_question_sets_outlive_their_nodes(load_nodes, tmp_path):
@@ -146,10 +150,11 @@ def test_llama_index_question_sets_outlive_their_nodes(load_nodes, tmp_path):
         corpus={node.node_id: node.text for node in nodes},
         relevant_docs={"q": [node.node_id]},
     )
-    rag = LabelledRagDataset(examples=[{"query": "Cache step", "reference_contexts": [node.text]}])
+    example = LabelledRagDataExample(query="Cache step", reference_contexts=[node.text])
+    rag = LabelledRagDataset(examples=[example])
     for retriever in over(nodes), over(load_nodes(160)):
         for dataset in pairs, rag:
-            (tmp_path / "set.json").write_text(json.dumps(dataset.model_dump(), indent=4))
+            (tmp_path / "set.json").write_text(dataset.model_dump_json(serialize_as_any=True))
             for given_as in dataset, tmp_path / "set.json":
                 assert evaluate(retriever, given_as).scores["all"]["fused"]["ndcg"] == 1
 

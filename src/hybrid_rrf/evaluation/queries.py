@@ -115,11 +115,11 @@ def _rows(path: Path) -> Iterable[tuple[int, Any]]:
 
 def _records(queries: Any) -> Iterable[Any]:
     """Records as they are, or those of a LlamaIndex dataset or of its saved JSON."""
-    fields = queries.model_dump() if hasattr(queries, "model_dump") else queries
+    fields = dict(queries) if hasattr(queries, "model_dump") else queries
     if not isinstance(fields, Mapping):
         return list(fields)
     if "examples" in fields:  # LabelledRagDataset
-        return list(fields["examples"])
+        return [dict(example) for example in fields["examples"]]
     if not {"queries", "corpus", "relevant_docs"} <= fields.keys():  # EmbeddingQAFinetuneDataset
         raise ValueError(f"No labels are under {list(fields)!s:.200}. Give a list of records.")
     records = []
