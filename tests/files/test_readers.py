@@ -160,3 +160,8 @@ def test_a_heading_is_no_chunk_of_its_own(read):
     chunks = read("a.md", f"# Pumps\n\n## Seals\n\n{paragraph}\n\n{paragraph}")
     assert len(chunks) == 2
     assert chunks[0].text.startswith("# Pumps")
+
+
+def test_only_a_short_list_is_numbered(read):
+    assert read("a.html", "<ol><li>Oil<li>Seal")[0].text == "1. Oil\n2. Seal"
+    assert read("a.html", "<ol>" + "<li>Oil" * 600)[0].text.startswith("* Oil")

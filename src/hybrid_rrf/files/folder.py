@@ -129,6 +129,8 @@ def _files(root: Path, without: Collection[Path], warn: Warn) -> Iterator[tuple[
 
 def _walk(root: Path, warn: Warn) -> Iterator[Path]:
     for folder, subfolders, names in os.walk(root, onerror=lambda error: warn(f"Skipped {error}")):
-        visible = (name for name in subfolders if name[0] != "." and name not in _SKIPPED_FOLDERS)
-        subfolders[:] = sorted(name for name in visible if not is_index(Path(folder, name)))
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith(_HIDDEN))
+        subfolders[:] = sorted(n for n in subfolders if n[0] != "." and n not in _SKIPPED_FOLDERS)
+        if not is_index(Path(folder)):
+            yield from (
+                Path(folder, name) for name in sorted(names) if not name.startswith(_HIDDEN)
+            )

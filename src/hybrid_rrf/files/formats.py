@@ -14,6 +14,7 @@ from bs4.dammit import EncodingDetector, UnicodeDammit
 from markdownify import MarkdownConverter
 
 MAX_FILE_BYTES = 1_000_000_000
+_LONG_LIST = 500
 _NOT_CONTENT = "nav, [role=navigation], a.headerlink, noscript, svg, template"
 _CONVERTER = MarkdownConverter(
     heading_style="atx",
@@ -71,6 +72,9 @@ def as_markdown(path: Path, content: str | bytes) -> str:
         page = BeautifulSoup(f"<html>{content!s}", "html5lib")
         for tag in page.select(_NOT_CONTENT):
             tag.extract()
+        for numbered in page.find_all("ol"):
+            if len(numbered) > _LONG_LIST:  # the converter takes quadratic time to number it
+                numbered.name = "ul"
         if page.title:
             page.title.name = "p"
         return re.sub(r"\n\s*\n", "\n\n", _CONVERTER.convert_soup(page))
