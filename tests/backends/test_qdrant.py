@@ -1,7 +1,11 @@
 import asyncio
+import json
+import threading
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from uuid import UUID
 
+import httpx
 import pytest
 from backends.filled import (
     UNEQUAL,
@@ -18,7 +22,9 @@ from backends.filled import (
 from hypothesis import given
 from langchain_qdrant import QdrantVectorStore, RetrievalMode
 from llama_index.core import VectorStoreIndex
+from llama_index.core.vector_stores import MetadataFilter, MetadataFilters
 from llama_index.vector_stores.qdrant import QdrantVectorStore as LlamaQdrant
+from pydantic_core import to_json
 from qdrant_client import AsyncQdrantClient, QdrantClient, models
 from qdrant_client.http.exceptions import UnexpectedResponse
 from store_suite import StoreSuite, nodes_of
@@ -283,6 +289,72 @@ def test_a_collection_may_be_attached_before_it_is_made():
     retriever = HybridRRFRetriever.from_vector_store(index, max_staleness=0)
     index.insert_nodes(nodes_of(documents_of(CHUNKS[:2])))
     assert set(retriever.search("text").legs["lexical"]) == numbered([0, 1])
+
+
+@pytest.fixture
+def server():
+    """The URL of a stand-in that answers Qdrant's REST reads from a collection in process."""
+    local = llama_index().vector_store.client
+
+    def answer(last_step, body):
+        if last_step == "query":
+            asked = models.QueryRequest(**body)
+            return local.query_points(
+                "chunks", asked.query, query_filter=asked.filter, limit=asked.limit
+            )
+        if last_step == "scroll":
+            asked = models.ScrollRequest(**body)
+            points, _ = local.scroll("chunks", asked.filter, 999, with_vectors=asked.with_vector)
+            return {"points": points}
+        if last_step == "points":
+            return local.retrieve("chunks", body["ids"], with_vectors=body["with_vector"])
+        return {"exists": True} if last_step == "exists" else local.get_collection("chunks")
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"  # so that the client keeps its connections
+
+        def do_GET(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+            result = to_json({"result": answer(self.path.split("?")[0].split("/")[-1], body)})
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(result)))
+            self.end_headers()
+            self.wfile.write(result)
+
+        do_POST = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{http.server_port}"
+        http.shutdown()
+
+
+async def test_an_async_client_that_is_bound_to_the_users_loop_serves_sync_calls_too(server):
+    # Without limits of our own, the client keeps no connection to this machine open.
+    client = AsyncQdrantClient(
+        url=server, timeout=2, limits=httpx.Limits(), check_compatibility=False
+    )
+    assert await client.collection_exists("chunks")
+    index = VectorStoreIndex.from_vector_store(
+        LlamaQdrant("chunks", aclient=client), WordEmbedding()
+    )
+    where = {"team": {"$ne": "red"}, "n": {"$in": [0, 1, 2]}}
+    attached = HybridRRFRetriever.from_vector_store(index, check_model=False)
+    for retriever in (hybrid(index.as_retriever()), attached):
+        for result in (
+            retriever.search("text", 9, where),
+            await retriever.asearch("text", 9, where),
+        ):
+            assert set(result.legs["lexical"]) == set(result.legs["semantic"]) == numbered([1, 2])
+    assert await client.collection_exists("chunks")
+
+
+def test_our_filter_does_not_replace_metadata_filters_that_only_the_store_can_read():
+    own = MetadataFilters(filters=[MetadataFilter(key="team", value="red,green", operator="in")])
+    retriever = HybridRRFRetriever([llama_index().as_retriever(filters=own)])
+    assert {hit.id for hit in retriever.search("text", filter={"n": {"$lt": 5}})} == numbered(
+        [0, 3]
+    )
 
 
 def test_hybrid_mode_has_no_backend():

@@ -11,7 +11,7 @@ from uuid import UUID
 
 import numpy as np
 from grpc import RpcError  # type: ignore[import-untyped]
-from qdrant_client import models
+from qdrant_client import QdrantClient, models
 from qdrant_client.http.exceptions import UnexpectedResponse
 
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
@@ -25,7 +25,6 @@ from hybrid_rrf.core.threads import wait_for
 from hybrid_rrf.core.translation import Dialect, joined, translate
 
 _PAGE = 2000
-_MOST_NUMBERS = 64  # in one $in: each needs a range of its own, since 1 does not match 1.0
 # For each distance, its metric and the score for a value that Qdrant gives.
 _METRICS: dict[str, tuple[Metric, Callable[[float], float]]] = {
     "Cosine": (COSINE, float),
@@ -54,6 +53,9 @@ class QdrantBackend(Backend):
         # In process, the client tests a filter on every point, in Python.
         options = self._client.init_options
         self.filters_slowly = options.get("location") == ":memory:" or bool(options.get("path"))
+        if not (store.client or self.filters_slowly or options.get("auth_token_provider")):
+            # An async client's connections work only on the user's loop, which may be blocked.
+            self._client = QdrantClient(**options | {"check_compatibility": False})
 
     @property
     def metric(self) -> Metric:  # type: ignore[override]
@@ -62,7 +64,9 @@ class QdrantBackend(Backend):
     def nearest(self, vector: Array, count: int, where: Filter | None) -> Ranking:
         name, distance = self._vector()
         query = {"query": vector.tolist(), "using": name, "limit": count}
-        query |= {key: self.arguments.get(key) for key in ("search_params", "score_threshold")}
+        query["score_threshold"] = self.arguments.get("score_threshold")
+        if params := self.arguments.get("search_params"):  # LlamaIndex takes a dictionary too
+            query["search_params"] = models.SearchParams.model_validate(params)
         answer, _, exact = self._sent(
             lambda clause: self._points("query_points", query_filter=clause, **query), where
         )
@@ -103,9 +107,8 @@ class QdrantBackend(Backend):
             values = getattr(match, "any", None) or [getattr(match, "value", None)]
             key = getattr(test, "key", "").removeprefix(self._prefix)
             parts.append(Condition(key, "$in", frozenset(map(typed, values))))
-            if not all(isinstance(value, str) for value in values):
-                return None
-            if test != models.FieldCondition(key=self._prefix + key, match=match):
+            is_text = all(isinstance(value, str) for value in values)
+            if not is_text or test != models.FieldCondition(key=self._prefix + key, match=match):
                 return None
         return all_of(*parts) if pushable(all_of(*parts), _can_test, self._holds_nodes)[1] else None
 
@@ -146,10 +149,8 @@ class QdrantBackend(Backend):
             text = None if "_node_content" in payload else payload.get(store.text_key)
             chunk = from_flat(str(point.id), text, payload)
         else:
-            text, metadata = map(
-                payload.get, (store.content_payload_key, store.metadata_payload_key)
-            )
-            chunk = Chunk(str(point.id), text or "", metadata or {})
+            text = payload.get(store.content_payload_key) or ""
+            chunk = Chunk(str(point.id), text, payload.get(store.metadata_payload_key) or {})
         vector = vector.get(self._vector()[0]) if isinstance(vector, dict) else vector
         chunk.vector = vector and np.array(vector, np.float32)
         return chunk
@@ -185,14 +186,14 @@ def _point_id(id_: str) -> models.ExtendedPointId | None:
 
 
 def _can_test(condition: Condition) -> bool:
-    """Qdrant orders only numbers, and reads any key but the plainest as a path."""
+    """Qdrant reads any key but the plainest as a path, and orders only numbers.
+
+    Its 1 is not 1.0, so each number in an `$in` needs a range, and many would be slow.
+    """
     numbers = sum(kind == "number" for kind, _ in condition.operands)
-    known = (
-        numbers <= _MOST_NUMBERS
-        if condition.op == "$in"
-        else condition.op in COMPARISONS and numbers
-    )
-    return bool(known and re.fullmatch(r"[\w-]+", condition.key, re.ASCII))
+    if not re.fullmatch(r"[\w-]+", condition.key, re.ASCII):
+        return False
+    return numbers == 1 if condition.op in COMPARISONS else condition.op == "$in" and numbers < 64
 
 
 def _test(prefix: str, condition: Condition, negated: bool) -> Any:
