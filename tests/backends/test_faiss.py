@@ -166,6 +166,13 @@ def test_a_replaced_document_is_noticed_at_once_and_moves_the_rows():
     assert len(versions) == 4
 
 
+def test_an_index_that_is_swapped_in_is_searched():
+    store = langchain_store(CHUNKS[:1])
+    backend, store.index = backend_for(store), faiss.clone_index(store.index)
+    store.add_documents(documents_of(CHUNKS[1:2]))
+    assert set(backend.nearest(QUERY, 5, None).ids) == numbered([0, 1])
+
+
 def test_only_nodes_in_the_index_are_served():
     index = llama_index(CHUNKS[:4], "IDMap2,Flat")
     backend = backend_for(index)

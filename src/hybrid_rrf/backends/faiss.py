@@ -18,21 +18,25 @@ _METRICS = {faiss.METRIC_L2: EUCLIDEAN, faiss.METRIC_INNER_PRODUCT: INNER_PRODUC
 
 
 class FaissBackend(Backend):
-    """FAISS knows a vector by its row, which each framework maps to an id."""
+    """FAISS knows a vector by its row. LangChain's store, or LlamaIndex's `nodes`, has its id."""
 
     filters_slowly = True
     restricting = frozenset({"filter"})
     # LlamaIndex's store ignores node_ids, which `as_retriever` fills with the nodes of that moment.
     harmless = frozenset({"fetch_k", "score_threshold", "node_ids"})
 
-    def __init__(self, store: Any, index: Any, nodes: Any) -> None:
-        self._store, self._index = store, index
-        self._docstore = (nodes or store).docstore
+    def __init__(self, store: Any, nodes: Any) -> None:
+        self._store, self._docstore = store, (nodes or store).docstore
         self._node_ids = nodes and nodes.index_struct.nodes_dict
         self._row_names = getattr(store, "_faiss_id_to_node_id_map", None)  # FaissMapVectorStore's
         self._rows = cache(self._number_rows)  # shared with the views that `restricted` makes
-        self.metric = COSINE if getattr(store, "_normalize_L2", 0) else _METRICS[index.metric_type]
+        normalizes = getattr(store, "_normalize_L2", False)
+        self.metric = COSINE if normalizes else _METRICS[self._index.metric_type]
         self.embedding = getattr(store, "embeddings", None)
+
+    @property
+    def _index(self) -> Any:  # read anew, since users swap in a rebuilt one
+        return self._store.index if self._node_ids is None else self._store.client
 
     def nearest(self, vector: Array, count: int, where: Filter | None) -> Ranking:
         ranking = self._search(unit(vector) if self.metric is COSINE else vector, count, where)
@@ -79,8 +83,7 @@ class FaissBackend(Backend):
     def written_filter(self) -> Filter | None:
         """Only for equal texts: to this store True is 1, and a dotted key is no path."""
         own = self.arguments["filter"]
-        pairs = own.items() if isinstance(own, dict) else [(".", None)]
-        is_plain = all("." not in key and isinstance(value, str) for key, value in pairs)
+        is_plain = not callable(own) and all("." not in k and type(own[k]) is str for k in own)
         return super().written_filter() if is_plain else None
 
     def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
@@ -173,6 +176,4 @@ def attach(store: Any, index: Any) -> Backend | None:
         return None
     # A map of ids gives vectors back only if it is an IndexIDMap2, and not over IVF.
     is_map2 = isinstance(vectors, faiss.IndexIDMap2) and not faiss.try_extract_index_ivf(vectors)
-    return (
-        FaissBackend(store, vectors, index) if is_map2 or not hasattr(vectors, "id_map") else None
-    )
+    return None if hasattr(vectors, "id_map") and not is_map2 else FaissBackend(store, index)
