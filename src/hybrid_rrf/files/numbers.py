@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them, such as 1,200.25, 9,50 and $12."""
+"""Numbers as spreadsheets write them, such as 1,200.25, 9,50, $12 and (3.75) for a loss."""
 
 from collections.abc import Collection
 
@@ -7,9 +7,10 @@ import regex
 # By decimal mark. No number starts with a zero or has over 15 digits: 007 is a label.
 _PATTERNS = {
     mark: regex.compile(
-        rf"""(?P<minus>-)? (?:\p{{Sc}}\s?)?
+        rf"""(?P<minus> [-−] | \( (?=.*\)$) )? (?:\p{{Sc}}\s?)? (?P<minus>-)?
         (?P<whole> 0 | [1-9]\d{{0,14}} | [1-9]\d{{0,2}} (?:{grouping}\d{{3}}){{1,2}} )
-        (?: [{mark}] (?P<fraction> \d+ (?:E[+-]\d\d)? ) )? (?:\s?\p{{Sc}})?""",
+        (?: [{mark}] (?P<fraction> \d+ (?:E[+-]\d\d)? ) )? (?:\s?\p{{Sc}})?
+        (?(minus) \)? | (?P<minus>-)? )""",
         regex.VERBOSE,
     )
     for mark, grouping in {".": "[,'’]", ",": r"(?:[.\xa0\u202f]|[ ](?=.*,))"}.items()
@@ -35,5 +36,5 @@ def _read(cell: str, mark: str) -> int | float | None:
     match = _PATTERNS[mark].fullmatch(cell)
     if not match:
         return None
-    whole = (match["minus"] or "") + regex.sub(r"\D", "", match["whole"])
+    whole = ("-" if match["minus"] else "") + regex.sub(r"\D", "", match["whole"])
     return float(f"{whole}.{match['fraction']}") if match["fraction"] else int(whole)
