@@ -180,7 +180,9 @@ FLAT, STEEP = [2 - n / 100 for n in range(60)], [9] + [2 - n / 100 for n in rang
         ("pump", STEEP, numbered(5, 65), 0.1, False),
         ("pump", STEEP, numbered(0, 60), 1, False),
         ("pump", STEEP, numbered(100, 160), 1, False),  # another corpus
+        ("pump", STEEP, numbered(4, 65), 1, False),  # BM25 likes its first hit too
         ("pump", FLAT, numbered(5, 65), 1, False),
+        ("물이 샌다", FLAT, numbered(5, 65), 0.1, True),
         ("насос", FLAT, numbered(5, 65), 0.1, True),
         ("насос", FLAT, numbered(4, 65), 1, False),
         ("the α of a pump", FLAT, numbered(5, 65), 1, False),

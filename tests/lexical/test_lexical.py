@@ -2,10 +2,11 @@ import random
 
 import bm25s
 import pytest
+import Stemmer
 from support import ids
 
 from hybrid_rrf import HybridIndex
-from hybrid_rrf.lexical.analysis import VERSION, Analyzer, script_of
+from hybrid_rrf.lexical.analysis import VERSION, Analyzer, script_of, signature
 
 CORPUS = [
     "Replace the Gasket.", "seal K-7", "seal K-9", "written in C++", "written in C",
@@ -74,6 +75,12 @@ def test_terms_change_only_with_the_analysis_version():
         2,
         "fs.readfile fsreadfil fs readfil read file open ~the cafe 水泵 水 泵 ^fs.readfile @Latin",
     )
+
+
+def test_the_signature_follows_the_stems_and_not_only_the_stated_version(monkeypatch):
+    before, stemmer = signature(), Stemmer.Stemmer
+    monkeypatch.setattr(Stemmer, "Stemmer", lambda language: stemmer("german"))
+    assert signature() != before
 
 
 def test_stop_words_alone_do_not_make_a_hit(mixed):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from itertools import product
 
 import regex
 
@@ -13,7 +14,9 @@ from hybrid_rrf.core.legs import Confidence
 AUTO_C = 7
 # The first keeps an exact lookup ahead of a near miss that every other leg and a reranker prefer.
 _LOOKUP_WEIGHT, _CODE_WEIGHT, _BLIND_WEIGHT = 50.0, 2.0, 0.1
-_NOT_LATIN = regex.compile(r"[\p{L}--\p{Latin}--\p{Common}]{3}|\p{Han}", regex.V1)
+_NOT_LATIN = regex.compile(
+    r"[\p{L}--\p{Latin}--\p{Common}][\p{L}\p{M}--\p{Latin}]|\p{Han}", regex.V1
+)
 _MISSED = (
     "it missed the best keyword matches for this query. If that is common, its model may not read "
     "this language. Pass weights to overrule this."
@@ -45,10 +48,15 @@ def with_evidence(
 
 def auto_weights(lists: Mapping[str, RankedList]) -> tuple[dict[str, float], list[str]]:
     """Each leg's weight, and a note for each leg whose model may not read the language."""
+    keywords = [r for r in lists.values() if r.score_kind == "bm25" and r.scores]
+    others = [r for r in lists.values() if r.score_kind != "bm25" and r.ids]
+    pairs = list(product(keywords, others))
+    blind = [other for bm25, other in pairs if _misses_keywords(other, bm25)]
+    blind += [bm25 for bm25, other in pairs if _misses_meaning(bm25, other)]
     weights, notes = {}, []
     for name, listed in lists.items():
         weight, reason = listed.confidence.factor, listed.confidence.reason
-        if _BLIND_WEIGHT < weight <= 1 and any(_is_blind(listed, r) for r in lists.values()):
+        if _BLIND_WEIGHT < weight <= 1 and listed in blind:
             weight, reason = _BLIND_WEIGHT, reason or (None if listed.latin_query else _MISSED)
         weights[name] = weight
         if reason:
@@ -62,21 +70,23 @@ def keyword_confidence(terms: Collection[str], held: Collection[str]) -> Confide
     return Confidence(one_word=len(asked) >= 3 and len(asked.intersection(held)) == 1)
 
 
-def _is_blind(listed: RankedList, other: RankedList) -> bool:
-    """Whether a leg has missed what a leg of the other kind plainly found."""
-    is_bm25 = listed.score_kind == "bm25"
-    if not listed.ids or not other.scores or is_bm25 == (other.score_kind == "bm25"):
+def _misses_keywords(listed: RankedList, bm25: RankedList) -> bool:
+    """Whether a leg has missed what BM25 plainly found."""
+    if listed.latin_query and listed.ids[0] in bm25.ids[:5]:
         return False
-    found, scores = listed.ids, other.scores[:10]
-    if is_bm25:
-        # BM25 matched one stray word, while the model has a clear favourite that shares none.
-        leads = len(scores) > 2 and scores[0] - scores[1] > 0.4 * (scores[0] - scores[-1])
-        is_believed = other.latin_query and other.confidence.factor >= 1
-        return listed.confidence.one_word and leads and is_believed and other.ids[0] not in found
     # A model that reads the script nearly always has one of BM25's first hits in a long list.
-    are_long = len(found) >= 50 and len(other.ids) >= 5 and not other.confidence.one_word
-    if not listed.latin_query and are_long and set(other.ids[:5]).isdisjoint(found):
+    are_long = len(listed.ids) >= 50 and len(bm25.ids) >= 5 and not bm25.confidence.one_word
+    if not listed.latin_query and are_long and set(bm25.ids[:5]).isdisjoint(listed.ids):
         return True
+    scores = (bm25.scores or [0])[:10]
+    is_missed = scores[0] >= 2 * scores[-1] > 0 and bm25.ids[0] not in listed.ids[:3]
     # Legs that have no hit in common may be searching different corpora.
-    stands_out = scores[0] >= 2 * scores[-1] > 0
-    return stands_out and other.ids[0] not in found[:3] and not set(found).isdisjoint(other.ids)
+    return is_missed and not set(listed.ids).isdisjoint(bm25.ids)
+
+
+def _misses_meaning(bm25: RankedList, listed: RankedList) -> bool:
+    """Whether BM25 matched one stray word, and not the clear favourite of a leg that can read."""
+    scores = (listed.scores or [])[:10]
+    leads = len(scores) > 2 and scores[0] - scores[1] > 0.4 * (scores[0] - scores[-1])
+    can_read = listed.latin_query and listed.confidence.factor >= 1
+    return bm25.confidence.one_word and leads and can_read and listed.ids[0] not in bm25.ids
