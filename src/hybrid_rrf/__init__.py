@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from hybrid_rrf.index.hybrid_index import HybridIndex as HybridIndex
     from hybrid_rrf.langchain import HybridRRFRetriever as HybridRRFRetriever
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "FilterError": "core.errors",

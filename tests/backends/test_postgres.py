@@ -277,7 +277,9 @@ def test_a_node_that_was_stored_twice_is_one_chunk(database, monkeypatch):
     monkeypatch.setattr(postgres, "_PAGE", 7)
     edited = [replace(chunk, text="edited") for chunk in CHUNKS[:30]]
     backend = database.backend("llama_index", CHUNKS[:30] + edited)
-    retriever = HybridRRFRetriever.from_vector_store(backend, embedding=WordEmbeddings(), check_model=False)
+    retriever = HybridRRFRetriever.from_vector_store(
+        backend, embedding=WordEmbeddings(), check_model=False
+    )
     assert sorted(ids(retriever.search("edited", 99))) == ids(edited)
     assert {hit.text for hit in retriever.search("edited", 99)} == {"edited"}
 

@@ -282,3 +282,10 @@ async def test_the_tool_takes_its_filter_from_the_runs_context(hybrid):
         assert ids(state["messages"][2].artifact) == ["b", "c"]
     with pytest.raises(FilterError, match="context"):
         agent().invoke(question)
+
+
+def test_a_bound_filter_holds_for_search_too(hybrid):
+    assert ids(hybrid.bind(filter={"team": "red"}).search("pump")) == ["a"]
+    configurable = hybrid.configurable_fields(k=ConfigurableField("k"))
+    with pytest.raises(AttributeError, match="Use invoke"):
+        configurable.bind(filter={"team": "red"}).search("pump")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from inspect import unwrap
 from typing import Any
 
 from langchain_core.embeddings import Embeddings
@@ -33,7 +34,7 @@ class StoreLeg(GeneralLeg, Record):
     def __init__(self, retriever: Any, read: Callable[[Any], Chunk] = to_chunk) -> None:
         super().__init__(retriever)
         self.store, self._read = retriever.vectorstore, read
-        self._gives_scores = _gives_scores(retriever.vectorstore)
+        self._gives_scores = True
 
     def look_up(self, ids: Sequence[str]) -> Iterable[Chunk]:
         return map(to_chunk, self.store.get_by_ids(ids))
@@ -43,7 +44,7 @@ class StoreLeg(GeneralLeg, Record):
         if request.filter or request.bundle:  # it may be asked again, or for a given vector
             store = _with_query_vector(store, request)
         call = partial(_call, store, request.query, retriever.search_kwargs)
-        if self._gives_scores and retriever.search_type == "similarity":
+        if self._gives_scores and _has_scored_form(retriever):
             try:
                 return ranking_of(call(_SCORED), read=self._read)
             except NotImplementedError:
@@ -114,11 +115,14 @@ def _call(store: Any, query: str, arguments: Mapping[str, Any], method: str) -> 
     return getattr(store, method)(query, **arguments)
 
 
-def _gives_scores(store: Any) -> bool:
-    """Whether the search with scores is the plain search, and not one that skips a guard in it."""
-    return "similarity_search" not in state_of(store) and (
-        _owner(store, _SCORED) is _owner(store, "similarity_search")
-    )
+def _has_scored_form(retriever: Any) -> bool:
+    """Whether the store's search with scores is its plain search, and skips no guard or filter."""
+    store, plain = retriever.vectorstore, "similarity_search"
+    if retriever.search_type != "similarity" or plain in state_of(store):
+        return False
+    delegates = any("score" in name for name in unwrap(getattr(store, plain)).__code__.co_names)
+    is_unfiltered = retriever.search_kwargs.keys() == {"k"}
+    return _owner(store, _SCORED) is _owner(store, plain) and (delegates or is_unfiltered)
 
 
 def _owner(store: Any, method: str) -> type | None:

@@ -1,6 +1,6 @@
 """A retriever behind `configurable_fields`, `bind` or `with_config`, which can hide a filter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig, ensure_config
@@ -55,6 +55,11 @@ def adapt(retriever: Any) -> Leg | None:
     return WrappedLeg(retriever) if _can_unwrap(retriever) else None
 
 
+def narrowed(hybrid: Any, filters: Iterable[Any]) -> Any:
+    """A copy of a hybrid retriever, under more filters."""
+    return altered(hybrid, filter=all_of(*map(parse_filter, (hybrid.filter, *filters))))
+
+
 def _can_unwrap(runnable: Any) -> bool:
     plain_binding = type(runnable).__name__ in _BINDINGS and not runnable.config_factories
     return plain_binding or isinstance(runnable, DynamicRunnable)
@@ -78,6 +83,5 @@ def _leg_for(retriever: Any, arguments: dict[str, Any]) -> Leg:
     if is_stock(retriever, "langchain_core.vectorstores", "_get_relevant_documents"):
         return registry.adapt(altered(retriever, search_kwargs=retriever.search_kwargs | arguments))
     if hasattr(type(retriever), "plan") and all(n.startswith(BOUND_FILTER) for n in arguments):
-        where = all_of(*map(parse_filter, (retriever.filter, *arguments.values())))
-        return registry.adapt(altered(retriever, filter=where))
+        return registry.adapt(narrowed(retriever, arguments.values()))
     return LangChainLeg(retriever.bind(**arguments))

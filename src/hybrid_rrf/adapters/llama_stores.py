@@ -90,11 +90,11 @@ class _Source:
         return self._retriever._embed_model.get_query_embedding(text)
 
     def search_through(self, backend: Backend, request: Request) -> Ranking:
-        retriever = self._retriever
-        if any(isinstance(r, OpaqueFilter) for r in read_filter(retriever._filters)):
-            # Only the store can read them, and it would drop them for a filter in its own dialect.
-            return self._general.search_with(retriever, request)
-        arguments = dict(backend.search_arguments(request.filter))
+        retriever, arguments = self._retriever, dict(backend.search_arguments(request.filter))
+        # A store drops MetadataFilters beside a filter in its own dialect, so we must know them.
+        unread = any(isinstance(r, OpaqueFilter) for r in read_filter(retriever._filters))
+        if unread or arguments == backend.arguments:
+            return self._general.search(request)
         changes = {f"_{n}": arguments.pop(n) for n in ("node_ids", "doc_ids") if n in arguments}
         changes["_filters"] = None  # they are part of the request's filter
         copy = altered(retriever, _kwargs=retriever._kwargs | arguments, **changes)

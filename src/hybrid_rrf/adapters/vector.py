@@ -52,9 +52,8 @@ class VectorLeg(Leg, Record, Scans):
         ours = (r.for_owner for r in restrictions if isinstance(r, StoreFilter))
         request = replace(request, filter=all_of(request.filter, *ours))
         if not self.source.is_plain() or any(isinstance(r, OpaqueFilter) for r in restrictions):
-            # The framework's search has no cap of its own here, so it can have missed nothing.
             ranking = self.source.search_through(backend, request).passing(request.filter)
-            return replace(ranking, notes=(), made_up_ids=backend.makes_ids)
+            return replace(ranking, made_up_ids=backend.makes_ids)
         vector = once((self, request.query), partial(request.vector, self.source.embed))
         return nearest_eligible(backend, vector, request.depth, request.filter)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -145,11 +146,8 @@ class ChromaBackend(Backend):
     def _within_limits(self, request: Callable[[Limits], T]) -> T:
         known = memo(self._store)
         if "limits" not in known:
-            try:
+            with suppress(Exception):  # an error that is not about size comes again below
                 return request(_LOCAL)
-            except Exception as error:
-                if not any(word in str(error).lower() for word in ("quota", "limit", "exceed")):
-                    raise
         answer = request(_CLOUD)
         known["limits"] = _CLOUD
         return answer

@@ -20,10 +20,18 @@ class _InMemory(Backend):
     """We run the filter and the search ourselves, on the store's own dictionaries."""
 
     dialect = Dialect(negation_keeps_missing=True)
+    _store: Any
+
+    @property
+    def _rows(self) -> Any:
+        """The store's dictionary by id, read anew because clearing a store replaces it."""
+        return (
+            self._store.store if hasattr(self._store, "store") else self._store.data.embedding_dict
+        )
 
     @abstractmethod
-    def _vectors(self) -> Mapping[str, Any]:
-        """The vector under each id."""
+    def _vector(self, id_: str) -> Any:
+        """The vector under an id."""
 
     @abstractmethod
     def _chunk(self, id_: str) -> Chunk | None:
@@ -34,9 +42,8 @@ class _InMemory(Backend):
         """Those of the stored ids that pass the leg's own arguments and a filter."""
 
     def nearest(self, vector: Array, count: int, where: Filter | None) -> Ranking:
-        vectors = self._vectors()
-        ids = self._eligible(list(vectors), where)
-        rows = np.array([vectors[id_] for id_ in ids]).reshape(len(ids), len(vector))
+        ids = self._eligible(list(self._rows), where)
+        rows = np.array(list(map(self._vector, ids))).reshape(len(ids), len(vector))
         scores = self.metric.scores(rows, vector)
         best = sorted((-float(scores[at]), ids[at]) for at in leaders(scores, count))[:count]
         return Ranking.stored(
@@ -56,27 +63,11 @@ class _InMemory(Backend):
     def _chunks(
         self, ids: Sequence[str] | None, where: Filter | None, vectors: bool
     ) -> Iterator[Chunk]:
-        stored = self._vectors()
+        stored = self._rows
         present = list(stored) if ids is None else [i for i in dict.fromkeys(ids) if i in stored]
         for id_ in self._eligible(present, where):
             if chunk := self._chunk(id_):
-                yield replace(chunk, vector=np.array(stored[id_], "<f4") if vectors else None)
-
-
-class _Column(Mapping[str, Any]):
-    """One field of each row, without copying the rows."""
-
-    def __init__(self, rows: Mapping[str, Mapping[str, Any]], name: str) -> None:
-        self._rows, self._name = rows, name
-
-    def __getitem__(self, id_: str) -> Any:
-        return self._rows[id_][self._name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._rows)
-
-    def __len__(self) -> int:
-        return len(self._rows)
+                yield replace(chunk, vector=np.array(self._vector(id_), "<f4") if vectors else None)
 
 
 class LangChainMemory(_InMemory):
@@ -93,8 +84,8 @@ class LangChainMemory(_InMemory):
     def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
         return {"filter": lambda document: bool(self._eligible([document.id], where))}
 
-    def _vectors(self) -> Mapping[str, Any]:
-        return _Column(self._store.store, "vector")
+    def _vector(self, id_: str) -> Any:
+        return self._rows[id_]["vector"]
 
     def _chunk(self, id_: str) -> Chunk | None:
         row = self._store.store.get(id_)
@@ -116,11 +107,10 @@ class LlamaIndexMemory(_InMemory):
         self._store, self._docstore = store, index.docstore
 
     def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
-        return {"node_ids": self._eligible(list(self._vectors()), where)}
+        return {"node_ids": self._eligible(list(self._rows), where)}
 
-    def _vectors(self) -> Mapping[str, Any]:
-        vectors: Mapping[str, Any] = self._store.data.embedding_dict
-        return vectors
+    def _vector(self, id_: str) -> Any:
+        return self._rows[id_]
 
     def _chunk(self, id_: str) -> Chunk | None:
         node = self._docstore.get_document(id_, raise_error=False)

@@ -65,7 +65,7 @@ def _rechecked(ranking: Ranking, copy: Copy, record: Record, store_answers: bool
 def _is_copy(copy: Copy, record: Record) -> bool:
     size = copy.size()
     sample = list(map(copy.chunk_at, random.Random(0).sample(range(size), min(size, _SAMPLE))))
-    with suppress(NotImplementedError, ValueError):  # the store cannot look up such ids
+    with suppress(Exception):  # many stores cannot look up ids, or not ids of this form
         texts = {c.id: c.text for c in record.look_up([c.id for c in sample if c.id])}
         return sum(texts.get(c.id) == c.text for c in sample) >= _SHARE_OF_A_COPY * len(sample)
     return False

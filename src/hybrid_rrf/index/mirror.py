@@ -87,7 +87,9 @@ class MirrorStore:
         if chunks and chunks[0].vector is None:
             raise StoreError("The store needs a vector for every chunk. Pass embedding= to write.")
         with self._lock:
-            if chunks and (stored := next(self.find(vectors=True), None)):
+            mirror = self._mirror.view()
+            any_id = mirror.table.ids_of(mirror.select(None, None)[:1]) if chunks else []
+            for stored in self.backend.get(any_id, vectors=True):
                 check_dimension(
                     len(chunks[0].vector), len(stored.vector), f"chunk {chunks[0].id!r}"
                 )

@@ -11,7 +11,7 @@ from uuid import uuid4
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
 from langchain_core.runnables.configurable import RunnableConfigurableFields
 
-from hybrid_rrf.adapters.langchain_wrapped import BOUND_FILTER
+from hybrid_rrf.adapters.langchain_wrapped import BOUND_FILTER, narrowed
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import all_of, conjuncts, keys_of, pins
 
@@ -23,6 +23,15 @@ class FilterBinding(RunnableBinding[str, Any]):
         if "filter" in kwargs:
             kwargs[BOUND_FILTER + uuid4().hex] = kwargs.pop("filter")
         return super().bind(**kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """LangChain would hand `search` on to the retriever without the bound filters."""
+        filters = [value for key, value in self.kwargs.items() if key.startswith(BOUND_FILTER)]
+        if not (filters and name in ("search", "asearch", "plan")):
+            return super().__getattr__(name)
+        if not hasattr(type(self.bound), "plan"):
+            raise AttributeError(f"Behind this wrapper, {name} would lose the filter. Use invoke.")
+        return getattr(narrowed(self.bound, filters), name)
 
     @classmethod
     def lc_id(cls) -> list[str]:

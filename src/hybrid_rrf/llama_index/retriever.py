@@ -86,11 +86,15 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
 
         With no `embedding`, it uses `Settings.embed_model` if you set one, or the built-in model.
         """
-        # Reading the public attribute would choose LlamaIndex's default, which is a paid service.
-        chosen = Settings._embed_model
-        if embedding is ... and chosen and chosen.model_name != _REMOTE_DEFAULT:
-            embedding = chosen
-        return cls._from_chunks(nodes, embedding, settings)
+        return cls._from_chunks(nodes, _chosen(embedding), settings)
+
+    @classmethod
+    def from_vector_store(cls, store: Any, embedding: Any = ..., **settings: Any) -> Self:
+        """Hybrid search on a store that is already filled. See `HybridIndex.from_vector_store`."""
+        is_bare = hasattr(store, "stores_text")  # LlamaIndex's stores do not know their model
+        return super().from_vector_store(
+            store, _chosen(embedding) if is_bare else embedding, **settings
+        )
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         return self._answer(query_bundle)
@@ -138,6 +142,15 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
 
     def _legs(self) -> Mapping[str, Leg]:
         return self._adapted.of(self.retrievers)
+
+
+def _chosen(embedding: Any) -> Any:
+    """The model that was given, or else the one that the user has put in LlamaIndex's settings."""
+    # Reading the public attribute would choose LlamaIndex's default, which is a paid service.
+    model = Settings._embed_model
+    return (
+        model if embedding is ... and model and model.model_name != _REMOTE_DEFAULT else embedding
+    )
 
 
 def _is_traced() -> bool:
