@@ -17,6 +17,8 @@ from support import KEYS, SCALARS, Counting, P, filters, ids, word_vectors
 
 from hybrid_rrf import HybridIndex, StoreError
 from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.core.threads import Job
+from hybrid_rrf.index.embedded import cache
 from hybrid_rrf.lexical.bm25 import Lexicon
 
 WORDS = st.lists(st.sampled_from(["pump", "seal", "fan", "K-7", "水泵"]), max_size=4).map(" ".join)
@@ -200,6 +202,22 @@ def test_an_interrupted_write_in_memory_leaves_no_trace(monkeypatch):
     assert [chunk.text for chunk in index.get(["a", "x", "y"])] == ["pump seal", "oil"]
 
 
+def test_an_interrupted_write_to_a_file_leaves_no_trace(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    index = HybridIndex(tmp_path, None)
+    index.upsert(P)
+    assert ids(index.get(filter={"team": "red"})) == ["a"]
+    for step in ((Lexicon, "plus"), (Job, "result"), (cache, "save")):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(*step, interrupt)
+            fill(index, "lost", 5000)
+        assert len(index) == len(HybridIndex(tmp_path)) == 3
+    index.upsert([{"id": "d", "text": "oil", "metadata": {"team": "red"}}])
+    assert ids(index.get(filter={"team": "red"})) == ["a", "d"]
+
+
 def test_nested_metadata_comes_back_as_it_went_in(tmp_path):
     metadata = {
         "a": {"b": [1, 1.0, True, None, {"c": "é\0"}], "e": {}},
@@ -266,17 +284,17 @@ def fill(index, word, count=1200):
 
 @pytest.mark.parametrize("harm", ["none", "deleted", "truncated", "flipped", "foreign"])
 def test_the_cache_is_checked_against_the_record(tmp_path, harm):
-    index, cache = HybridIndex(tmp_path / "a", word_vectors), tmp_path / "a" / "search-cache.npz"
+    index, file = HybridIndex(tmp_path / "a", word_vectors), tmp_path / "a" / "search-cache.npz"
     fill(index, "pump")
     index.delete(["0", "7", "1199"])
     index.upsert([{"id": "8", "text": "pump oil"}])
-    data = cache.read_bytes()
+    data = file.read_bytes()
     if harm == "foreign":
         fill(HybridIndex(tmp_path / "b", word_vectors), "fan")
-        data = (tmp_path / "b" / cache.name).read_bytes()
+        data = (tmp_path / "b" / file.name).read_bytes()
     third = len(data) // 3
     harmed = {"truncated": data[:third], "flipped": data[:third] + bytes(200) + data[third + 200 :]}
-    cache.unlink() if harm == "deleted" else cache.write_bytes(harmed.get(harm, data))
+    file.unlink() if harm == "deleted" else file.write_bytes(harmed.get(harm, data))
     reopened = HybridIndex(tmp_path / "a", word_vectors)
     for query in ("pump oil", "part7", "part900"):
         assert reopened.search(query) == index.search(query)

@@ -113,6 +113,7 @@ class LocalStore(MemoryStore):
             # A connection of its own, as an old one may hold pages from before a restore.
             with closing(database.connect(self.folder)) as self._writer:
                 self._writer.execute("PRAGMA cache_size = -32768")  # room for the index on ids
+                self._writer.execute("PRAGMA busy_timeout = 50")  # how long to wait for readers
                 with database.transaction(self._writer, write=True):
                     yield self._writer
                 with suppress(sqlite3.OperationalError):  # a full disk; the commit stands
@@ -132,9 +133,11 @@ class LocalStore(MemoryStore):
         rows = [Row(number, *row[1:]) for number, row in enumerate(rows, first)]
         writing = Job(lambda: tables.write(self._writer, rows, old, first + len(rows))).start()
         try:
-            return base.changed(rows, len(rows), [id_ for _, id_ in old], analysed)
-        finally:
+            after = base.changed(rows, len(rows), [id_ for _, id_ in old], analysed)
             writing.result()
+            return after
+        finally:
+            writing.wait()  # after Ctrl-C too, or the job would write on past the rollback
 
     def _prepare(self, snapshot: Snapshot) -> None:
         self._save_cache(snapshot)
@@ -179,17 +182,13 @@ class LocalStore(MemoryStore):
         else:
             new = tables.numbers_after(connection, self._seen)
         restored = len(new) and len(held) and new[0] <= held[-1]
-        # The cache may lack the rows that are gone, and with much that is new it is worth using.
-        if restored or (
-            len(new) > max(base.count // 4, _UNCACHED_ROWS) and (removed or base.count < len(held))
-        ):
+        mostly_new = len(new) > max(base.count // 4, _UNCACHED_ROWS)
+        # The cache may lack rows that are gone. If much is new, it pays to start afresh from it.
+        if restored or (mostly_new and (removed or base.count < len(held))):
             base, new, removed = Snapshot(base.settings), tables.numbers(connection), []
-        analysed = (
-            self._cached(base, new) if _is_many(len(new), base.count) and not removed else None
-        )
-        return base.changed(
-            tables.rows(connection, new) if len(new) else (), len(new), removed, analysed
-        )
+        use_cache = _is_many(len(new), base.count) and not removed
+        analysed = self._cached(base, new) if use_cache else None
+        return base.changed(tables.rows(connection, new), len(new), removed, analysed)
 
     def _cached(self, base: Snapshot, new: Array) -> Lexicon | None:
         """The cache's lexicon of a snapshot's rows and of the first new ones, if it has them."""

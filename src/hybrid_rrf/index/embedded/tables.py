@@ -79,6 +79,8 @@ def numbers_after(database: Connection, number: int) -> Array:
 
 def rows(database: Connection, wanted: Array) -> Iterator[Row]:
     """The newest rows, which must be whole and have just these numbers."""
+    if not len(wanted):
+        return
     query = "SELECT chunks.*, crc FROM chunks LEFT JOIN checksums USING (number)"
     if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'checksums'").fetchall():
         query = "SELECT *, NULL FROM chunks"
