@@ -344,6 +344,18 @@ def test_the_count_is_reached_under_an_index(database, kind, method, without_ind
     assert backend.table.run(sa.text(settings)) == [("40", "off")]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_scan_of_the_index_serves_a_common_tenant(database, kind, without_index_afterwards):
+    backend = database.backend(kind, chunks_with(TENANTS))
+    add_index(database, "hnsw")
+    run, sent = backend.table.run, []
+    backend.table.run = lambda *statements: sent.append(statements) or run(*statements)
+    assert len(backend.nearest(QUERY, 100, parse_filter({"tenant": "usual"})).ids) == 100
+    [_, search] = sent  # after the facts about the table
+    scans = sa.text("SELECT pg_stat_get_xact_numscans(CAST('near' AS regclass))")
+    assert run(*search, scans)[0][0] > 0
+
+
 def test_the_stores_own_index_options_are_kept(database):
     options = HNSWQueryOptions(ef_search=300)
     backend = database.backend("pgvector_store", CHUNKS[:1], index_query_options=options)
