@@ -93,6 +93,15 @@ def test_two_owners_chunks_are_never_neighbours():
     first = chunk("a", "Stop.", source="m", start_index=0, tenant="acme")
     second = chunk("b", "Go.", source="m", start_index=6, tenant="globex")
     assert len(merge_adjacent([first, second])) == 2
+    first.metadata["tenant"], second.metadata["tenant"] = 1, 2
+    assert len(merge_adjacent([first, second])) == 2
+
+
+def test_a_long_run_of_overlapping_and_contained_chunks_is_joined_whole():
+    text = " ".join(map(str, range(6000)))
+    spans = [(start, size) for start in range(0, len(text), 20) for size in (30, 5)]
+    run = [chunk(str(s), text[s[0] : sum(s)], source="m", start_index=s[0]) for s in spans]
+    assert [passage.page_content for passage in merge_adjacent(run[::-1])] == [text]
 
 
 def test_a_random_source_document_id_is_no_part_of_identity():

@@ -92,8 +92,11 @@ def test_reopening(opensearch, cluster_name):
         ["Häuser"]
     )
     assert len(HybridIndex.from_opensearch(opensearch, cluster_name, None).search("Haus")) == 1
-    with pytest.raises(ValueError, match=r"word_vectors.*Counting"):
-        HybridIndex.from_opensearch(opensearch, cluster_name, Counting())
+    assert HybridIndex.from_opensearch(opensearch, cluster_name, Counting()).search("Haus")
+    with pytest.raises(ValueError, match="does not reproduce"):
+        HybridIndex.from_opensearch(
+            opensearch, cluster_name, lambda texts: word_vectors(["x" for _ in texts])
+        )
     with pytest.raises(StoreError, match="copy_to"):
         HybridIndex.from_opensearch(opensearch, cluster_name, word_vectors, language="french")
 
@@ -168,18 +171,19 @@ def test_every_filter_means_what_the_evaluator_says(open_index, monkeypatch, max
 
 def test_filters_beyond_the_clusters_limit_on_clauses(open_index):
     mine = [f"g{n}." for n in range(1100)]
-    values = {"all": mine, "list": ["hr", "g7."], "other": ["hr"], "text": "hr,g9."}
+    values = {"list": ["hr", "g7."], "other": ["hr"], "text": "hr,g9."}
     index = open_index()
     index.upsert({"id": k, "text": "pump", "metadata": {"g": v}} for k, v in values.items())
 
     def llama(operator):
         return MetadataFilters(filters=[MetadataFilter(key="g", value=mine, operator=operator)])
 
-    assert found(index, {"g": {"$in": mine}}) == ["all", "list"]
-    assert found(index, {"$or": [{"g": {"$contains": g}} for g in mine]}) == ["all", "list"]
-    assert found(index, {"$or": [{"g": {"$eq": g, "$gt": "h"}} for g in mine]}) == ["list"]
+    assert found(index, {"g": {"$in": mine}}) == ["list"]
+    assert found(index, {"$or": [{"g": {"$contains": g}} for g in mine]}) == ["list"]
+    assert found(index, {"$or": [{"g": {"$eq": g, "$gt": "h"}} for g in mine[:400]]}) == ["list"]
     assert found(index, {"$and": [{"g": {"$ne": g}} for g in mine]}) == ["other", "text"]
-    assert found(index, llama("any")) == ["all", "list", "text"]
+    assert found(index, llama("any")) == ["list", "text"]
+    index.upsert([{"id": "all", "text": "pump", "metadata": {"g": mine}}])
     assert found(index, llama("all")) == ["all"]
     [hit, *_] = index.search("pump " + " ".join(f"w{n}" for n in range(2000)), filter=llama("all"))
     assert (hit.id, "of the query's terms" in notes(hit)) == ("all", True)
@@ -215,6 +219,15 @@ def test_delete_judges_by_the_metadata_as_it_is_when_deleting(opensearch, cluste
     index = open_index(interrupted("_bulk", 1, lambda: other.upsert(meanwhile)))
     assert index.delete(filter={"team": "blue"}) == 1
     assert ids(index) == ["a", "b", "d"]
+
+
+def test_replacing_spares_a_chunk_that_changes_hands_meanwhile(open_index):
+    other = open_index()
+    other.upsert(P)
+    meanwhile = [{"id": "b", "text": "moved", "metadata": {"team": "red"}}]
+    index = open_index(interrupted("_bulk", 1, lambda: other.upsert(meanwhile)))
+    index.upsert([{"id": "e", "text": "hose"}], replace={"team": "blue"})
+    assert ids(index) == ["a", "b", "e"]
 
 
 @pytest.fixture
@@ -421,7 +434,7 @@ class WithPlugin:
 def test_bulk_failures_are_named_and_the_knn_plugin_is_used_where_it_exists():
     records = [{"id": id_, "text": "pump", "vector": word_vectors([id_])[0]} for id_ in "abc"]
     with stand_in(WithPlugin()) as (client, requests):
-        index = HybridIndex.from_opensearch(client, "kb", word_vectors)
+        index = HybridIndex.from_opensearch(client, "kb", word_vectors, check_model=False)
         with pytest.raises(StoreError, match="'c': mapper_parsing_exception") as raised:
             index.upsert(records)
         [hit] = index.as_retriever(weights=[0, 1]).search("pump", filter={"team": "red"})

@@ -55,7 +55,7 @@ def _section(chunk: Chunk, keys: PlaceKeys) -> Any:
         and key not in skipped
         and not _OF_ONE_CHUNK.search(str(key))
     ]
-    return sorted(labels), chunk.linked(PARENT) or chunk.linked(SOURCE)
+    return sorted(labels), keys.owner_of(chunk.fields), chunk.linked(PARENT) or chunk.linked(SOURCE)
 
 
 class _Run:

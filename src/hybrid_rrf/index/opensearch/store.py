@@ -5,7 +5,7 @@ rewritten from its text and metadata before any search is answered.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -92,19 +92,15 @@ class OpenSearchStore:
             size = len(chunks[0].vector)
             check_dimension(size, self.dimension(), f"chunk {chunks[0].id!r}")
             self._write_meta({"dimension": size})
-        old = set(replacing()) if replacing else set()
+        replaced = set(replacing()) - {chunk.id for chunk in chunks} if replacing else set()
+        old = {chunk.id: repr(chunk.fields) for chunk in self.find(list(replaced))}
         self._writes += 1
         self.cluster.bulk(map(self._index_action, chunks))
-        # Last, so that a failure loses nothing.
-        self.delete(list(old - {chunk.id for chunk in chunks}), None)
+        # Last, so that a failure loses nothing. A chunk may have changed hands meanwhile.
+        self._delete(list(replaced), None, lambda chunk: old.get(chunk.id) == repr(chunk.fields))
 
     def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
-        def action(source: Json) -> Json | None:
-            return {"_op_type": "delete"} if passes(where, schema.to_chunk(source).fields) else None
-
-        self._writes += 1
-        fields = schema.source_fields(vectors=False)
-        return self.cluster.change(self._candidates(ids, where, fields), fields, action)
+        return self._delete(ids, where, lambda chunk: passes(where, chunk.fields))
 
     def count(self) -> int:
         return int(self.cluster.search({"size": 0, "track_total_hits": True})["total"]["value"])
@@ -151,6 +147,17 @@ class OpenSearchStore:
                 f"The search terms in {self.cluster.name!r} are out of date, and could not be "
                 f"rewritten. Open it once with a client that may write. {error}"
             ) from None
+
+    def _delete(
+        self, ids: Sequence[str] | None, where: Filter | None, goes: Callable[[Chunk], bool]
+    ) -> int:
+        self._writes += 1
+        fields = schema.source_fields(vectors=False)
+        return self.cluster.change(
+            self._candidates(ids, where, fields),
+            fields,
+            lambda source: {"_op_type": "delete"} if goes(schema.to_chunk(source)) else None,
+        )
 
     def _candidates(
         self, ids: Sequence[str] | None, where: Filter | None, fields: list[str]
