@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from llama_index.core.bridge.pydantic import PrivateAttr
-from llama_index.core.schema import BaseNode, QueryBundle
+from llama_index.core.schema import BaseNode, Document, QueryBundle, TextNode
 from llama_index.core.vector_stores.types import (
     BasePydanticVectorStore,
     MetadataFilters,
@@ -83,7 +83,9 @@ class HybridVectorStore(BasePydanticVectorStore):
         hits = pipeline.search(
             self._plan_for(query), text, query.similarity_top_k, where, bundle=bundle
         )
-        nodes = [to_node(hit).node for hit in hits]
+        # Other stores give a whole document back as a TextNode, and `NodeWithScore.text` needs one.
+        found = (to_node(hit).node for hit in hits)
+        nodes = [TextNode.from_dict(n.to_dict()) if isinstance(n, Document) else n for n in found]
         return VectorStoreQueryResult(nodes, [hit.score for hit in hits], [hit.id for hit in hits])
 
     # LlamaIndex's own async methods would block the event loop.
