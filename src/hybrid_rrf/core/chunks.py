@@ -74,7 +74,7 @@ def to_chunk(item: Any) -> Chunk:
         return item
     if isinstance(item, str):
         return Chunk(None, item)
-    if isinstance(item, Mapping):
+    if isinstance(item, (dict, Mapping)):  # dict is much quicker to test for
         return _from_record(item)
     if hasattr(item, "node_id"):
         node = getattr(item, "node", item)

@@ -12,10 +12,8 @@ def repaired(text: str) -> str:
 
 def encodable(value: Any) -> Any:
     """A name, or metadata, with each surrogate spelled out, so that two names never become one."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
         return {encodable(key): encodable(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(encodable, value))
-    if isinstance(value, str) and not value.isascii():
-        return value.encode(errors="backslashreplace").decode()
-    return value
+    return list(map(encodable, value)) if isinstance(value, list) else value

@@ -21,7 +21,7 @@ VECTOR_TYPE = np.dtype("<f4")
 _FIRST_BLOCK_ROWS, _BLOCK_BYTES = 64, 40_000_000
 _JSON_SCALARS = frozenset({str, int, float, bool, type(None)})
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode  # `loads` takes twice as long, to look for spaces
 
 
@@ -114,7 +114,6 @@ def check_dimension(size: int, expected: int | None, owner: str) -> None:
 
 
 def _storable(chunk: Chunk, position: int, staging: Staging, store: object) -> Chunk:
-    name = f"chunk {chunk.id!r}" if chunk.id else f"chunk number {position + 1}"
     try:
         if not isinstance(chunk.text, str):
             raise ValueError(f"its text is a {type(chunk.text).__name__}, not a string")
@@ -124,10 +123,12 @@ def _storable(chunk: Chunk, position: int, staging: Staging, store: object) -> C
             raise ValueError("its metadata is not a dictionary")
         metadata = _plain(chunk.metadata, "metadata", 0)
     except ValueError as error:
-        raise ValueError(f"Cannot store {name}: {error}. Nothing was written.") from None
-    vector = (
-        None if chunk.vector is None else staging.copy_of(as_vector(chunk.vector, name)[None])[0]
-    )
+        name = repr(chunk.id) if chunk.id else f"number {position + 1}"
+        raise ValueError(f"Cannot store chunk {name}: {error}. Nothing was written.") from None
+    vector = chunk.vector
+    if vector is not None:
+        vector = as_vector(vector, f"chunk {chunk.id or position + 1!r}")
+        vector = staging.copy_of(vector[None])[0]
     node = node_fields(chunk.node, store)
     return Chunk(encodable(chunk.id), repaired(chunk.text), metadata, node, vector)
 

@@ -66,7 +66,7 @@ class FormerIds:
 
 @dataclass
 class Replacement:
-    """One upsert's claim on the store: `where` is its `replace`, and narrows `replace_sources`."""
+    """What one upsert replaces. `where` is its `replace` filter."""
 
     store: Store
     keys: PlaceKeys
@@ -76,6 +76,7 @@ class Replacement:
     replace_sources: bool
 
     def __post_init__(self) -> None:
+        # A derived id may have a former one. It is unchosen unless the user passed it back.
         self._unchosen = {chunk.id for chunk in self.chunks if isinstance(chunk.id, DerivedId)}
         self._derived = []
         for chunk in self.chunks:
