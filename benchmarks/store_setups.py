@@ -7,7 +7,9 @@ a function from a `Slice` to the arguments that put that filter on the store's o
 import atexit
 import math
 import os
+import time
 import uuid
+from contextlib import suppress
 from typing import NamedTuple
 
 from langchain_core.documents import Document
@@ -219,7 +221,7 @@ def langchain_milvus(corpus, folder):
     store = Milvus(embeddings_of(corpus), connection_args={"uri": f"{folder}/milvus.db"})
     store.add_documents(documents_of(corpus), ids=corpus.ids)
     settle(store)
-    return store, lambda part: {"expr": f'{part.key} == "{part.value}"'}
+    return store, lambda part: {"expr": f'{part.key} == "{part.value}"', "param": wide_enough(part)}
 
 
 def llama_milvus(corpus, folder):
@@ -231,10 +233,22 @@ def llama_milvus(corpus, folder):
     return index, as_metadata_filters
 
 
+def wide_enough(part):
+    """By default, the graph search that LangChain sets up ends with few of the hits."""
+    return {"metric_type": "L2", "params": {"ef": part.hits_to_sift}}
+
+
 def settle(store):
     """Have Milvus Lite write and index its rows now, and not while it is being timed."""
+    from pymilvus import MilvusException
+
     store.client.flush(store.collection_name)
     store.client.release_collection(store.collection_name)
+    for _ in range(60):
+        with suppress(MilvusException):  # it may meet an index file that is still being written
+            store.client.load_collection(store.collection_name)
+            return
+        time.sleep(1)
     store.client.load_collection(store.collection_name)
 
 

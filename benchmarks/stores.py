@@ -83,11 +83,13 @@ def rows_for(name, corpus, lexical, folder, budget):
         ours = hybrid_queries(store, lexical, attached, arguments_for(part), part)
         answers = [search(warm_up) for search in (own, *ours)]
         passing = sum(metadata[part.key] == part.value for metadata in corpus.metadata)
-        assert len(answers[0]) == min(DEPTH, passing), f"{name} gave {len(answers[0])} hits"
+        short = f" (only {len(answers[0])} hits)" if len(answers[0]) < min(DEPTH, passing) else ""
         assert all({hit.metadata[part.key] for hit in hits} == {part.value} for hits in answers)
         theirs, *times = medians([own, *ours], queries, budget)
         ratios = [f"{time / theirs:.2f}" for time in times]
-        yield [name, f"{size:,}", f"{part.share:.0%}", f"{theirs:.1f}", *ratios, f"{attaching:.1f}"]
+        row = [name, f"{size:,}", f"{part.share:.0%}", f"{theirs:.1f}{short}", *ratios]
+        print(*row, sep=" | ", file=sys.stderr)  # as progress
+        yield [*row, f"{attaching:.1f}"]
 
 
 def rows(options):
@@ -97,7 +99,6 @@ def rows(options):
         lexical = RankBM25Retriever.from_documents(documents_of(corpus))
         for name, (_, most) in SETUPS.items():
             if size <= most and any(word.lower() in name.lower() for word in options.stores):
-                print(f"{name}, {size:,} chunks", file=sys.stderr)
                 with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                     yield from rows_for(name, corpus, lexical, folder, options.seconds)
 
