@@ -86,7 +86,9 @@ class HybridRetriever(Options):
 
     @classmethod
     def _over(cls, index: HybridIndex, settings: dict[str, Any]) -> Self:
-        return cls(**{"retrievers": dict(index.legs), **settings})
+        return cls(
+            **{"retrievers": dict(index.legs), "place_keys": index.settings.place_keys, **settings}
+        )
 
     def _legs(self) -> Mapping[str, Leg]:
         raise NotImplementedError

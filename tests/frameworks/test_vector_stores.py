@@ -195,3 +195,9 @@ def test_an_index_node_leads_to_its_object(tmp_path):
             "belt K-9",
         ]
     assert nodes[0].obj is inner
+
+
+def test_a_langchain_stores_results_carry_the_notice():
+    store = HybridIndex(embedding=None).as_vector_store()
+    store.add_texts(["pump seal"])
+    assert store.similarity_search("seal")[0].metadata["rrf_notice"] == NOTICE

@@ -9,6 +9,7 @@ from langchain_core.retrievers import BaseRetriever
 from hybrid_rrf.adapters.depth import ranking_of
 from hybrid_rrf.adapters.general import GeneralLeg
 from hybrid_rrf.adapters.inspection import is_stock, parameters
+from hybrid_rrf.core.annotation import AnnotatedMetadata
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.threads import called_from_async, wait_for
@@ -44,7 +45,11 @@ class LegRetriever(BaseRetriever):
 
 def to_documents(chunks: Iterable[Chunk | None]) -> list[Document]:
     """A document for each chunk that is there."""
-    return [Document(c.text, id=c.id, metadata=c.metadata) for c in chunks if c is not None]
+    documents = [Document(c.text, id=c.id, metadata=c.metadata) for c in chunks if c is not None]
+    for document in documents:
+        if "rrf_notice" in document.metadata:  # the constructor would make it a plain dictionary
+            document.metadata = AnnotatedMetadata(document.metadata)
+    return documents
 
 
 def adapt(retriever: Any) -> Leg:

@@ -22,17 +22,17 @@ EXPLANATION = (
 
 
 class AnnotatedMetadata(dict[str, Any]):
-    """Metadata that is equal whatever the query, so that whoever drops repeats sees one chunk."""
+    """Metadata whose annotation does not count in `==`, so that one chunk is always one chunk."""
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, AnnotatedMetadata):
-            return super().__eq__(other)
-        return all(
-            self.get(key) == other.get(key) for key in (self | other).keys() - ANNOTATION_KEYS
-        )
+        return isinstance(other, dict) and _unannotated(self) == _unannotated(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
+
+
+def _unannotated(metadata: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metadata.items() if key not in ANNOTATION_KEYS}
 
 
 def format_context(results: Iterable[Any]) -> str:

@@ -16,7 +16,7 @@ from hybrid_rrf.core.pairing import agree
 
 _SAMPLE, _SHARE_OF_A_COPY = 64, 3 / 4
 _SECONDS_BETWEEN_LOOKS = 30  # a store may be filled after the retriever is made
-_STALE = "its copy of the store is out of date, so the store's chunks were served. Build it again."
+_STALE = "its copy of the store is out of date, so its hits were corrected. Build it again."
 _UNCHECKED = "its hits could not be checked against the store, which did not answer."
 
 

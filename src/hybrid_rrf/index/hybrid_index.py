@@ -263,7 +263,7 @@ class HybridIndex:
         self.legs: dict[str, Leg] = {"lexical": LexicalLeg(store, settings.search_metadata)}
         if embedder:
             self.legs["semantic"] = SemanticLeg(store, embedder, self._model_check)
-        self.plan = Plan(self.legs, Options())
+        self.plan = Plan(self.legs, Options(place_keys=settings.place_keys))
         return self
 
     def _subset(self, ids: Sequence[str]) -> "HybridIndex":

@@ -19,7 +19,6 @@ from hybrid_rrf.adapters.langchain_any import to_documents
 from hybrid_rrf.adapters.langchain_runs import search_as_run
 from hybrid_rrf.adapters.langchain_wrapped import BOUND_FILTER
 from hybrid_rrf.core import pipeline
-from hybrid_rrf.core.annotation import AnnotatedMetadata
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, all_of
 from hybrid_rrf.core.legs import Leg, Ranking, Request
@@ -210,10 +209,7 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         # Configurable legs read their settings, and so their filters, from the context.
         with set_config_context(config) as context:
             search = partial(pipeline.search, observe=observe, hits_only=True)
-            documents = to_documents(context.run(search, plan, query, k, filter))
-        for document in documents:
-            document.metadata = AnnotatedMetadata(document.metadata)
-        return documents
+            return to_documents(context.run(search, plan, query, k, filter))
 
     def _legs(self) -> Mapping[str, Leg]:
         return self._current_call().legs or self._adapted.of(self.retrievers)

@@ -10,9 +10,7 @@ from langchain_core.vectorstores import VectorStore
 
 from hybrid_rrf.adapters.langchain_any import to_documents
 from hybrid_rrf.core import pipeline
-from hybrid_rrf.core.annotation import ANNOTATION_KEYS
 from hybrid_rrf.core.identity import to_new_chunk, with_ids
-from hybrid_rrf.core.results import Hit
 from hybrid_rrf.index.hybrid_index import HybridIndex
 
 _PARENT_KEY = "doc_id"  # where ParentDocumentRetriever and MultiVectorRetriever note the parent
@@ -70,7 +68,8 @@ class HybridVectorStore(VectorStore):
         self, query: str, k: int = 4, filter: Any = None
     ) -> list[tuple[Document, float]]:
         """The best documents with their fused scores. Higher is better."""
-        return [(_as_stored(hit), hit.score) for hit in self._retriever.search(query, k, filter)]
+        documents = self._retriever.invoke(query, k=k, filter=filter)
+        return [(document, document.metadata["rrf_score"]) for document in documents]
 
     def similarity_search_by_vector(
         self, embedding: list[float], k: int = 4, **options: Any
@@ -78,16 +77,10 @@ class HybridVectorStore(VectorStore):
         """The nearest documents. With no words to match, the semantic leg answers alone."""
         bundle = SimpleNamespace(embedding=embedding)
         hits = pipeline.search(self._retriever.plan, "", k, bundle=bundle, **options)
-        return list(map(_as_stored, hits))
+        return to_documents(hits)
 
     def _select_relevance_score_fn(self) -> Callable[[float], float]:
         raise NotImplementedError(
             "A fused score ranks, and is no relevance from 0 to 1. To drop weak hits, use "
             'index.as_vector_store(min_score={"semantic": 0.3}).'
         )
-
-
-def _as_stored(hit: Hit) -> Document:
-    """A vector store's contract is to give a document back as it was added."""
-    metadata = {key: value for key, value in hit.metadata.items() if key not in ANNOTATION_KEYS}
-    return Document(hit.text, id=hit.id, metadata=metadata)
