@@ -18,7 +18,9 @@ from hybrid_rrf.langchain import RankBM25Retriever
 
 
 def peer_searches(corpus, folder):
-    yield "LangChain ensemble", systems.ensemble_of(systems.langchain_legs(corpus))
+    legs = systems.langchain_legs(corpus)
+    yield "LangChain ensemble", systems.ensemble_of(legs)
+    yield "our wrapper on the ensemble's legs", systems.invoking(HybridRRFRetriever(legs))
     fusion = systems.llama_index(corpus, folder)
     yield "LlamaIndex RRF", fusion(None)
     yield "LlamaIndex score fusion", fusion(None, "relative_score")
@@ -33,11 +35,7 @@ def our_searches(corpus):
     for query in corpus.queries[:50]:
         if systems.invoking(wrapper)(query) != [node.node_id for node in twin.retrieve(query)]:
             raise SystemExit(f"The two classes rank {query!r} differently.")
-    yield (
-        "our wrapper on the ensemble's legs",
-        systems.invoking(HybridRRFRetriever([bm25, vectors])),
-    )
-    yield "the same with `RankBM25Retriever`", systems.invoking(wrapper)
+    yield "our wrapper on `RankBM25Retriever` and Chroma", systems.invoking(wrapper)
     index = systems.our_index(corpus)
     for name, settings in {
         "our lexical leg": {"weights": [1, 0]},

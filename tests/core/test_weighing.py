@@ -82,6 +82,17 @@ def test_one_stray_word_does_not_outvote_the_meaning():
     assert index.search(query)[0].text == "outdated figures"
 
 
+def test_a_rare_word_alone_does_not_make_the_semantic_leg_look_blind():
+    query = "room left drive"
+
+    def understands(texts):
+        return word_vectors(["disk usage" if text == query else text for text in texts])
+
+    index = HybridIndex(embedding=understands)
+    index.upsert(["drive", "disk usage", *(f"left {text}" for text in topical_texts("Latin"))][:60])
+    assert weights(index.search(query))["semantic"] == 1
+
+
 @pytest.fixture(scope="module")
 def index():
     index = HybridIndex(embedding=word_vectors)

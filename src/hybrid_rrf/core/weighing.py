@@ -13,7 +13,8 @@ from hybrid_rrf.core.legs import Confidence
 # With so small a constant, a leg's first hits outweigh two legs' agreement far down their lists.
 AUTO_C = 7
 # The first keeps an exact lookup ahead of a near miss that every other leg and a reranker prefer.
-_LOOKUP_WEIGHT, _CODE_WEIGHT, _BLIND_WEIGHT = 50.0, 2.0, 0.1
+_LOOKUP_WEIGHT, _CODE_WEIGHT = 50.0, 2.0
+_ONE_WORD_WEIGHT, _BLIND_WEIGHT = 0.5, 0.1
 _NOT_LATIN = regex.compile(
     r"[\p{L}--\p{Latin}--\p{Common}][\p{L}\p{M}--\p{Latin}]|\p{Han}", regex.V1
 )
@@ -58,6 +59,8 @@ def auto_weights(lists: Mapping[str, RankedList]) -> tuple[dict[str, float], lis
         weight, reason = listed.confidence.factor, listed.confidence.reason
         if _BLIND_WEIGHT < weight <= 1 and listed in blind:
             weight, reason = _BLIND_WEIGHT, reason or (None if listed.latin_query else _MISSED)
+        elif listed.confidence.one_word and listed.latin_query and others:
+            weight = _ONE_WORD_WEIGHT
         weights[name] = weight
         if reason:
             notes.append(f"The leg {name!r} was distrusted: {reason}")
@@ -72,7 +75,7 @@ def keyword_confidence(terms: Collection[str], held: Collection[str]) -> Confide
 
 def _misses_keywords(listed: RankedList, bm25: RankedList) -> bool:
     """Whether a leg has missed what BM25 plainly found."""
-    if listed.latin_query and listed.ids[0] in bm25.ids[:5]:
+    if listed.latin_query and (bm25.confidence.one_word or listed.ids[0] in bm25.ids[:5]):
         return False
     # A model that reads the script nearly always has one of BM25's first hits in a long list.
     are_long = len(listed.ids) >= 50 and len(bm25.ids) >= 5 and not bm25.confidence.one_word
