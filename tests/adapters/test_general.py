@@ -1,5 +1,6 @@
 """Retrievers and stores that have no backend."""
 
+from collections import deque
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -139,7 +140,7 @@ class Holding(BaseRetriever):
         return P[:1]
 
 
-@dataclass
+@dataclass(slots=True)
 class Source:
     name: str
     retriever: Any
@@ -152,6 +153,8 @@ class Source:
         lambda leg: {"retriever": leg, "name": "kb"},
         lambda leg: [None, ("kb", [{"deep": leg}])],
         lambda leg: Source("kb", leg),
+        lambda leg: deque([leg]),
+        lambda leg: type("Settings", (), {"default": leg})(),
         lambda leg: leg.invoke,
         lambda leg: partial(leg.invoke, config={}),
         lambda leg: RunnableLambda(lambda query: leg.invoke(query)),
@@ -237,3 +240,31 @@ async def test_as_leg():
             assert [d.page_content for d in found] == [d.page_content for d in MANY[:100:20]]
             assert not notes(found[0])
     assert asked[0] == (5, {"team": "red"})
+
+
+def test_a_filter_that_is_configured_around_a_wrapper_binds_the_others():
+    leg = in_memory().configurable_fields(search_kwargs=ConfigurableField("search")).with_retry()
+    red = {"search": {"filter": lambda document: document.id == "a"}}
+    assert ids(beside_bm25(leg.with_config(configurable=red)).invoke("pump")) == ["a"]
+
+
+def test_a_k_that_cuts_an_inner_retrievers_hits_is_raised():
+    class Top(Holding):
+        k: int = 2
+
+        def _get_relevant_documents(self, query, *, run_manager):
+            return self.held.invoke(query)[: self.k]
+
+    assert len(HybridRRFRetriever([Top(held=in_memory())]).invoke("pump")) == 3
+
+
+def test_a_search_that_is_patched_on_the_store_is_not_bypassed():
+    leg = in_memory()
+    leg.vectorstore.similarity_search = lambda query, **options: P[:1]
+    assert ids(HybridRRFRetriever([leg]).invoke("pump")) == ["a"]
+
+
+def test_an_inner_required_filter_is_never_degraded():
+    inner = HybridRRFRetriever([in_memory()], require_filter=["team"])
+    with pytest.raises(FilterError, match="requires"):
+        beside_bm25(inner, on_error="degrade").invoke("pump")

@@ -88,3 +88,18 @@ def test_a_store_that_is_down_degrades_only_on_request(store):
         retriever.invoke("pump")
     retriever.on_error = "degrade"
     assert "could not be checked" in notes(retriever.invoke("pump")[0])
+
+
+def test_a_hit_without_an_id_does_not_stop_the_check(store):
+    bm25 = RankBM25Retriever.from_documents([*PAGES, Document("part0 addendum")])
+    store.delete(["p0"])
+    texts = [
+        d.page_content for d in HybridRRFRetriever([bm25, store.as_retriever()]).invoke("part0")
+    ]
+    assert "part0 addendum" in texts and PAGES[0].page_content not in texts
+
+
+def test_metadata_that_the_store_lacks_goes_with_a_note(store):
+    richer = [Document(d.page_content, id=d.id, metadata=d.metadata | {"n": 1}) for d in PAGES]
+    legs = [RankBM25Retriever.from_documents(richer), store.as_retriever()]
+    assert "out of date" in HybridRRFRetriever(legs).search("pump", filter={"n": 1}).notes[0]

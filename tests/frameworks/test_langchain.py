@@ -224,6 +224,9 @@ async def test_a_calls_arguments_reach_through_a_subclass(kind):
         lambda retriever: retriever.with_config(tags=["x"]),
         lambda retriever: retriever.with_retry(),
         lambda retriever: retriever.bind(k=3),
+        lambda retriever: retriever.with_fallbacks([retriever]),
+        lambda retriever: retriever.configurable_alternatives(ConfigurableField("which")),
+        lambda retriever: retriever.configurable_fields(k=ConfigurableField("k")).with_retry(),
         lambda retriever: retriever.configurable_fields(filter=ConfigurableField("filter")),
     ],
 )
@@ -232,6 +235,7 @@ async def test_a_bound_filter_is_only_ever_narrowed(hybrid, wrap):
     for lifting in (None, {}, {"n": {"$ne": 1}}):
         assert ids(blue.invoke("pump", filter=lifting)) == ["b", "c"]
         assert ids(await blue.bind(filter=lifting).ainvoke("pump")) == ["b", "c"]
+    assert [ids(found) for found in blue.stream("pump", filter=None)] == [["b", "c"]]
     assert blue.batch(["pump"], filter={"team": "red"}) == [[]]
     assert (
         blue.invoke("pump", {"configurable": {"filter": {"team": "green"}}}, filter={"x": 1}) == []
@@ -289,3 +293,17 @@ def test_a_bound_filter_holds_for_search_too(hybrid):
     configurable = hybrid.configurable_fields(k=ConfigurableField("k"))
     with pytest.raises(AttributeError, match="Use invoke"):
         configurable.bind(filter={"team": "red"}).search("pump")
+
+
+def test_a_subclass_with_a_cache_is_held_to_the_calls_filter():
+    cache = {}
+
+    class Caching(HybridRRFRetriever):
+        def _get_relevant_documents(self, query, *, run_manager):
+            if query not in cache:
+                cache[query] = super()._get_relevant_documents(query, run_manager=run_manager)
+            return cache[query]
+
+    retriever = Caching(legs())
+    assert len(retriever.invoke("pump")) == 3
+    assert ids(retriever.bind(filter={"team": "red"}).invoke("pump")) == ["a"]

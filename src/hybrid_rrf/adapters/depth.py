@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk, to_chunk
+from hybrid_rrf.core.errors import FilterError
 from hybrid_rrf.core.legs import Ranking, Request, widen
 
 _MOST_TO_ASK = 10_000
@@ -19,9 +20,7 @@ class Deepener:
     def __init__(self) -> None:
         self._accepted = 1  # the largest count that a refusing store took last time
 
-    def search(
-        self, fetch: Callable[[int], Ranking], request: Request, takes_count: bool = True
-    ) -> Ranking:
+    def search(self, fetch: Callable[[int], Ranking], request: Request) -> Ranking:
         """The eligible hits, with a note if there may be more."""
         capped: list[Ranking] = []
 
@@ -29,13 +28,13 @@ class Deepener:
             if not capped:
                 try:
                     return fetch(count)
-                except OSError:  # a lost connection or a timeout has nothing to do with the count
+                except (OSError, FilterError):  # these have nothing to do with the count
                     raise
                 except Exception as error:
                     capped.append(self._largest_answer(fetch, count, error))
             return capped[0]
 
-        ranking = widen(attempt, request, _MOST_TO_ASK) if takes_count else fetch(request.depth)
+        ranking = widen(attempt, request, _MOST_TO_ASK)
         notes = list(ranking.notes)
         if capped:
             notes.append(f"it refused to be asked for more than {self._accepted} hits.")

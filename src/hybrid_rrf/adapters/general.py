@@ -8,13 +8,12 @@ from hybrid_rrf.adapters.depth import Deepener
 from hybrid_rrf.adapters.holders import held_retrievers, is_retriever, swapped
 from hybrid_rrf.adapters.inspection import altered, parameters, state_of
 from hybrid_rrf.adapters.registry import adapt
-from hybrid_rrf.adapters.restrictions import read_arguments, read_filter, unshareable
+from hybrid_rrf.adapters.restrictions import FILTER_NAMES, read_arguments, read_filter, unshareable
 from hybrid_rrf.core.chunks import is_a
 from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
 from hybrid_rrf.core.scope import written_filter
 
 _COUNTS = ("top_k", "similarity_top_k", "_similarity_top_k", "_top_k")
-_FILTERS = ("filter", "filters", "_filter", "_filters", "_extra_filters")
 _ARGUMENTS = ("search_kwargs", "kwargs", "_kwargs")
 _FRAMEWORKS = ("langchain", "llama_index", "hybrid_rrf")
 # The retrievers inside these keep their own number of hits: a compressor may call a model for
@@ -59,19 +58,22 @@ class GeneralLeg(Leg):
         """Search a retriever that is this one, or a copy of it with other arguments."""
 
         def fetch(count: int) -> Ranking:
-            return self.ask(deepened(retriever, count, self._counting_ks), request, count)
+            answer = self.ask(deepened(retriever, count, self._counting_ks), request, count)
+            # A user's `k` may be anything, such as the constant of a fusion. It is taken for the
+            # number of hits once the retriever has returned exactly that many.
+            hits = len(answer.ids)
+            if hits < count and hits not in self._counting_ks and _has_k(retriever, hits):
+                self._counting_ks.add(hits)
+                return fetch(count)
+            return answer
 
-        def deepens() -> bool:
+        def can_deepen() -> bool:
             return self.takes_count or deepened(retriever, 1, self._counting_ks) is not retriever
 
-        # A user's `k` may be anything, such as the constant of a fusion. It is taken for the
-        # number of hits once the retriever has returned exactly that many.
-        if not deepens():
-            answer = fetch(request.depth)
-            if deepened(retriever, 1, {len(answer.ids)}) is retriever:
-                return self._deepener.search(lambda _: answer, request, takes_count=False)
-            self._counting_ks.add(len(answer.ids))
-        return self._deepener.search(fetch, request)
+        if can_deepen():
+            return self._deepener.search(fetch, request)
+        first = fetch(request.depth)
+        return self._deepener.search(fetch if can_deepen() else lambda _: first, request)
 
     def own_filters(self) -> list[Restriction]:
         retriever, state = self.retriever, state_of(self.retriever)
@@ -79,8 +81,8 @@ class GeneralLeg(Leg):
         found: list[Restriction] = []
         for name in _ARGUMENTS:
             found += read_arguments(state[name]) if isinstance(state.get(name), dict) else []
-        for name in _FILTERS:
-            found += read_filter(state[name]) if state.get(name) else []
+        for name, value in state.items():
+            found += read_filter(value) if name.lstrip("_") in FILTER_NAMES and value else []
         if is_a(retriever, *MULTI_VECTOR) and not is_a(retriever, *PARENT_DOCUMENT):
             return unshareable("it is on stand-ins, such as summaries, for what it returns", found)
 
@@ -125,6 +127,13 @@ def _counts(retriever: Any, count: int, counting_ks: Collection[int]) -> dict[st
         if state.get("search_type") == "mmr" or (filters_late and "filter" in arguments):
             arguments["fetch_k"] = max(arguments.get("fetch_k", 0), 2 * count)
     return changes
+
+
+def _has_k(retriever: Any, value: int) -> bool:
+    """Whether a user's retriever, or one that it holds, has a `k` of this value."""
+    is_users = is_retriever(retriever) and not _framework_has_k(retriever)
+    own = is_users and state_of(retriever).get("k") == value
+    return own or any(_has_k(part, value) for part in held_retrievers(retriever))
 
 
 def _framework_has_k(retriever: Any) -> bool:

@@ -3,10 +3,11 @@
 import inspect
 import sys
 import sysconfig
+from collections import UserDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import islice
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 from hybrid_rrf.adapters.inspection import state_of
@@ -53,7 +54,7 @@ def _reachable(part: Any, seen: dict[int, Any]) -> dict[int, Any]:
 
 
 def _parts(holder: Any) -> Iterator[Any]:
-    return _within(state_of(holder).values(), _LEVELS, {id(holder)})
+    return _within(_attributes(holder), _LEVELS, {id(holder)})
 
 
 def _within(values: Iterable[Any], levels: int, seen: set[int]) -> Iterator[Any]:
@@ -71,9 +72,9 @@ def _within(values: Iterable[Any], levels: int, seen: set[int]) -> Iterator[Any]
 
 
 def _members(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
+    if isinstance(value, dict | UserDict | MappingProxyType):
         return list(islice(value.values(), 100 * _LONGEST_READ))  # another thread may change it
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, list | tuple | set | frozenset | deque):
         return value
     if isinstance(value, MethodType):
         return [value.__self__]
@@ -82,7 +83,18 @@ def _members(value: Any) -> Iterable[Any]:
     if isinstance(value, FunctionType):
         return _used_by(value) if _is_users(value.__module__) else []
     is_plain = isinstance(value, SimpleNamespace) or _is_users(type(value).__module__)
-    return state_of(value).values() if is_plain else []
+    return _attributes(value) if is_plain else []
+
+
+def _attributes(thing: Any) -> list[Any]:
+    """An object's values. A user's class adds its slots, its own attributes and its methods."""
+    values = list(state_of(thing).values())
+    for kind in type(thing).__mro__:
+        for name, value in vars(kind).items() if _is_users(kind.__module__) else ():
+            if not name.startswith("__"):
+                is_slot = isinstance(value, MemberDescriptorType)
+                values.append(getattr(thing, name, None) if is_slot else value)
+    return values
 
 
 def _used_by(function: FunctionType) -> list[Any]:

@@ -13,7 +13,7 @@ from hybrid_rrf.adapters.general import GeneralLeg
 from hybrid_rrf.adapters.inspection import altered, is_stock, state_of
 from hybrid_rrf.adapters.vector import VectorLeg
 from hybrid_rrf.backends.protocol import Backend
-from hybrid_rrf.backends.registry import backend_for, has_own_search
+from hybrid_rrf.backends.registry import backend_for_leg
 from hybrid_rrf.core.capabilities import Record
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Request
@@ -104,7 +104,7 @@ def adapt(retriever: Any) -> Leg | None:
     stock = is_stock(retriever, "langchain_core.", "invoke", "_get_relevant_documents")
     if not (stock and isinstance(retriever, VectorStoreRetriever)):
         return None
-    backend = None if has_own_search(retriever.vectorstore) else backend_for(retriever.vectorstore)
+    backend = backend_for_leg(retriever.vectorstore, retriever.vectorstore)
     return VectorLeg(_Source(retriever, backend), backend) if backend else StoreLeg(retriever)
 
 

@@ -1,10 +1,10 @@
 """A retriever behind `configurable_fields`, `bind` or `with_config`, which can hide a filter."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig, ensure_config
-from langchain_core.runnables.config import merge_configs
+from langchain_core.runnables.config import merge_configs, set_config_context
 from langchain_core.runnables.configurable import DynamicRunnable
 
 from hybrid_rrf.adapters import registry
@@ -17,7 +17,6 @@ from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import all_of
 from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
 
-BOUND_FILTER = "filter:"  # how the name of a filter that is bound to a hybrid retriever starts
 _BINDINGS = ("RunnableBinding", "FilterBinding")
 
 
@@ -35,7 +34,8 @@ class WrappedLeg(Leg, Wraps):
 
     def own_filters(self) -> Sequence[Restriction]:
         leg = self.current()
-        found = leg.own_filters()
+        with set_config_context(_unwrap(self._wrapper, ensure_config())[2]) as context:
+            found = context.run(leg.own_filters)  # a retriever inside may be configurable too
         if not found and leg is not self._default_leg and self._default_leg.own_filters():
             raise FilterError(
                 "The call's config removes the filter that a leg has by default, which would let "
@@ -55,9 +55,9 @@ def adapt(retriever: Any) -> Leg | None:
     return WrappedLeg(retriever) if _can_unwrap(retriever) else None
 
 
-def narrowed(hybrid: Any, filters: Iterable[Any]) -> Any:
-    """A copy of a hybrid retriever, under more filters."""
-    return altered(hybrid, filter=all_of(*map(parse_filter, (hybrid.filter, *filters))))
+def narrowed(hybrid: Any, filter: Any) -> Any:
+    """A copy of a hybrid retriever, under one more filter."""
+    return altered(hybrid, filter=all_of(parse_filter(hybrid.filter), parse_filter(filter)))
 
 
 def _can_unwrap(runnable: Any) -> bool:
@@ -82,6 +82,6 @@ def _leg_for(retriever: Any, arguments: dict[str, Any]) -> Leg:
         return registry.adapt(retriever)
     if is_stock(retriever, "langchain_core.vectorstores", "_get_relevant_documents"):
         return registry.adapt(altered(retriever, search_kwargs=retriever.search_kwargs | arguments))
-    if hasattr(type(retriever), "plan") and all(n.startswith(BOUND_FILTER) for n in arguments):
-        return registry.adapt(narrowed(retriever, arguments.values()))
+    if hasattr(type(retriever), "plan") and arguments.keys() == {"filter"}:
+        return registry.adapt(narrowed(retriever, arguments["filter"]))
     return LangChainLeg(retriever.bind(**arguments))

@@ -60,6 +60,9 @@ class LlamaBM25Leg(Leg, Copy):
             return ()
         return [OpaqueFilter("BM25Retriever keeps only a mask of its filters", self._is_covered_by)]
 
+    def statistics(self) -> object:
+        return self.retriever.bm25
+
     def size(self) -> int:
         return len(self.retriever.corpus)
 

@@ -14,7 +14,7 @@ from hybrid_rrf.adapters.llama_any import LlamaIndexLeg
 from hybrid_rrf.adapters.restrictions import read_filter
 from hybrid_rrf.adapters.vector import VectorLeg
 from hybrid_rrf.backends.protocol import Backend
-from hybrid_rrf.backends.registry import backend_for, has_own_search
+from hybrid_rrf.backends.registry import backend_for_leg
 from hybrid_rrf.core.capabilities import Record
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.filters import Condition, Filter, conjuncts
@@ -105,7 +105,7 @@ def adapt(retriever: Any) -> Leg | None:
     """Vector index retrievers."""
     if not isinstance(retriever, VectorIndexRetriever):
         return None
-    backend = None if has_own_search(retriever._vector_store) else backend_for(retriever._index)
+    backend = backend_for_leg(retriever._vector_store, retriever._index)
     return VectorLeg(_Source(retriever), backend) if backend else StoreLeg(retriever)
 
 

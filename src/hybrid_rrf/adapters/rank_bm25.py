@@ -61,6 +61,9 @@ class RankBM25Leg(Leg, Copy, StandsIn):
         """Unlike `BM25Retriever`, the leg does not pad its list with chunks that do not match."""
         return LegRetriever(leg=self, count=count)
 
+    def statistics(self) -> object:
+        return self.retriever.vectorizer
+
     def size(self) -> int:
         return len(self.retriever.docs)
 

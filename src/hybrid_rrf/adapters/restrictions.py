@@ -16,7 +16,10 @@ from hybrid_rrf.core.pairing import agree
 from hybrid_rrf.core.scope import written_filter
 from hybrid_rrf.core.translation import Dialect
 
-_FILTER_ARGUMENTS = frozenset({"filter", "filters", "where", "pre_filter"})
+FILTER_NAMES = frozenset(
+    {"filter", "filters", "where", "expr", "pre_filter", "search_filter", "extra_filters"}
+    | {"metadata_filter", "metadata_filters"}
+)
 # These say how to search or what to return, in every store that has them.
 HARMLESS_ARGUMENTS = frozenset(
     {"k", "top_k", "fetch_k", "lambda_mult", "score_threshold", "distance_threshold"}
@@ -45,11 +48,16 @@ def read_arguments(arguments: Mapping[str, Any]) -> list[Restriction]:
     """The search arguments of a store that we do not know. Any strange one may restrict."""
     found: list[Restriction] = []
     for name, value in given(arguments).items():
-        if name.partition(":")[0] in _FILTER_ARGUMENTS:
+        if name in FILTER_NAMES:
             found += read_filter(value)
         elif name not in HARMLESS_ARGUMENTS:
-            found.append(OpaqueFilter(f"the search argument {name!r}, which may restrict it"))
+            found.append(unknown_argument(name))
     return found
+
+
+def unknown_argument(name: str) -> OpaqueFilter:
+    """An argument that we do not know counts as a restriction."""
+    return OpaqueFilter(f"the search argument {name!r}, which may restrict it")
 
 
 def given(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from hybrid_rrf.adapters.restrictions import (
     admitted,
     given,
     read_filter,
+    unknown_argument,
 )
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.backends.search import nearest_eligible
@@ -78,10 +79,7 @@ class VectorLeg(Leg, Record, Scans):
         ]
 
         known = whole.restricting | whole.harmless
-        found += [
-            OpaqueFilter(f"the search argument {name!r}, which may restrict it")
-            for name in arguments.keys() - known - HARMLESS_ARGUMENTS
-        ]
+        found += map(unknown_argument, arguments.keys() - known - HARMLESS_ARGUMENTS)
         backend = whole.restricted({n: value for n, value in arguments.items() if n in known})
         if restricting := {n: value for n, value in arguments.items() if n in whole.restricting}:
             if written := backend.written_filter():

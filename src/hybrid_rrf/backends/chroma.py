@@ -1,6 +1,7 @@
 """Chroma, through a chromadb collection or either framework's store."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +10,7 @@ import numpy as np
 from chromadb.api.types import validate_where
 
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
+from hybrid_rrf.backends.pushdown import is_sendable
 from hybrid_rrf.core.arrays import Array, pages
 from hybrid_rrf.core.chunks import Chunk, Metadata
 from hybrid_rrf.core.filters import COMPARISONS, Condition, Filter, conditions_of
@@ -30,6 +32,7 @@ class Limits(NamedTuple):
 
 # A server does not say which it has, so the second is tried when the first is refused.
 _LOCAL, _CLOUD = Limits(5000, 200), Limits(300, 8)
+_SECONDS_AT_CLOUD_LIMITS = 60  # the refusal may have been a passing fault
 _MOST_VALUES = 1000  # in one predicate
 _RESERVED_PREFIXES = ("#", "$", "chroma:")
 _SMALL_COLLECTION = 2000
@@ -145,11 +148,11 @@ class ChromaBackend(Backend):
 
     def _within_limits(self, request: Callable[[Limits], T]) -> T:
         known = memo(self._store)
-        if "limits" not in known:
+        if time.monotonic() >= known.get("cloud limits until", 0):
             with suppress(Exception):  # an error that is not about size comes again below
                 return request(_LOCAL)
         answer = request(_CLOUD)
-        known["limits"] = _CLOUD
+        known["cloud limits until"] = time.monotonic() + _SECONDS_AT_CLOUD_LIMITS
         return answer
 
     def _listed_ids(self) -> list[str] | None:
@@ -205,7 +208,11 @@ class ChromaBackend(Backend):
         key, op, values = condition.key, condition.op, [value for _, value in condition.operands]
         if not key or key in OVERWRITTEN_KEYS or key.startswith(_RESERVED_PREFIXES):
             return None
-        if condition.instants or len(values) > _MOST_VALUES or not all(map(_is_exact, values)):
+        if (
+            condition.instants
+            or len(values) > _MOST_VALUES
+            or not all(map(_is_exact, [key, *values]))
+        ):
             return None
         if negated:
             # Excluding 1.5 would exclude a stored 1 too, and LlamaIndex stores None as "".
@@ -231,9 +238,10 @@ class ChromaBackend(Backend):
             rows = (row or {} for answer in answers for row in answer["metadatas"])
             return {name for row in rows for name, value in row.items() if isinstance(value, list)}
 
-        if self._collection.count() <= _SMALL_COLLECTION:
+        if (size := self._collection.count()) <= _SMALL_COLLECTION:
             return True  # narrowing afterwards is cheap enough
-        return key in recent(self._store, "keys with lists", keys_with_lists)
+        size_then, keys = recent(self._store, "lists", lambda: (size, keys_with_lists()))
+        return key in keys or size != size_then
 
 
 def attach(store: Any, index: Any) -> Backend:
@@ -265,7 +273,9 @@ def _count_predicates(clause: Where) -> int:
 
 
 def _is_exact(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, int | float) and abs(value) < 2**53)
+    if isinstance(value, str):
+        return is_sendable(value)
+    return isinstance(value, int | float) and abs(value) < 2**53
 
 
 def _is_fraction(value: Any) -> bool:

@@ -37,7 +37,9 @@ class Record(ABC):
 class Copy(Scans):
     """A leg that holds its chunks in memory, and so may be a stale copy of a `Record`."""
 
-    retriever: Any
+    @abstractmethod
+    def statistics(self) -> object:
+        """The object that stands for these chunks, however often the retriever is copied."""
 
     @abstractmethod
     def size(self) -> int:

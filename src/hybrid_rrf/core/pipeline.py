@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from hybrid_rrf.core.candidates import admit, as_list, cut, first_text, fullest, load
 from hybrid_rrf.core.capabilities import Local
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.errors import leg_failure
+from hybrid_rrf.core.errors import FilterError, leg_failure
 from hybrid_rrf.core.filters import NOTHING
 from hybrid_rrf.core.fusion import Fusion, RankedList
 from hybrid_rrf.core.legs import Leg, Ranking, Remote, Request, widen
@@ -190,6 +190,9 @@ def _failure_notes(plan: Plan, outcome: Outcome[T], essential: bool = False) -> 
     """Raise for the tasks that failed, unless the user would rather have a degraded result."""
     if not outcome.failures:
         return []
+    for error in outcome.failures.values():
+        if isinstance(error, FilterError):  # the other legs must not answer in spite of it
+            raise error
     if essential or plan.options.on_error == "raise":
         raise leg_failure(outcome.failures) from next(iter(outcome.failures.values()))
     return [f"Degraded result. {leg_failure(outcome.failures)}"]

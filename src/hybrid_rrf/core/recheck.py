@@ -3,10 +3,8 @@
 import random
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 from hybrid_rrf.core.capabilities import Copy, Record, offering
 from hybrid_rrf.core.chunks import Chunk
@@ -31,12 +29,12 @@ def rechecks(
     return {
         leg: partial(_rechecked, ranking, copy, record, name not in failed)
         for leg, ranking in answers.items()
-        if (copy := offering(legs[leg], Copy)) and ranking.ids and all(ranking.ids)
+        if (copy := offering(legs[leg], Copy)) and any(ranking.ids)
     }
 
 
 def _rechecked(ranking: Ranking, copy: Copy, record: Record, store_answers: bool) -> Ranking:
-    known = memo(copy.retriever, record.store)
+    known = memo(copy.statistics(), record.store)
     if store_answers and not known.get("is copy") and time.monotonic() >= known.get("look at", 0):
         known["is copy"] = _is_copy(copy, record)
         known["look at"] = time.monotonic() + _SECONDS_BETWEEN_LOOKS
@@ -51,21 +49,38 @@ def _rechecked(ranking: Ranking, copy: Copy, record: Record, store_answers: bool
         positions = {id_: at for at, id_ in enumerate(ranking.ids)}
         for id_, copied in zip(ids, ranking.load([positions[id_] for id_ in ids]), strict=True):
             chunk = stored.get(id_)
-            if chunk and copied and agree(chunk, copied):
+            if chunk and copied and agree(chunk, copied) and _keys(copied) <= _keys(chunk):
                 yield replace(chunk, node=chunk.node or copied.node)
                 continue
             notes[:] = [_STALE]
             if chunk:
                 yield chunk
 
-    source, ids = Remote(current), cast("Sequence[str]", ranking.ids)
-    return replace(ranking, load=Ranking.stored(source, ids, None).load, store=source, notes=notes)
+    source = Remote(current)
+
+    def load(positions: Sequence[int]) -> list[Chunk | None]:
+        ids = [ranking.ids[at] for at in positions]
+        checked = iter(source.fetch([id_ for id_ in ids if id_]))
+        return [
+            next(checked) if id_ else ranking.load([at])[0]
+            for at, id_ in zip(positions, ids, strict=True)
+        ]
+
+    return replace(ranking, load=load, store=source, notes=notes)
+
+
+def _keys(chunk: Chunk) -> set[str]:
+    """The keys that have a value. Stores drop the others."""
+    return {key for key, value in chunk.metadata.items() if str(value) not in ("None", "nan")}
 
 
 def _is_copy(copy: Copy, record: Record) -> bool:
     size = copy.size()
     sample = list(map(copy.chunk_at, random.Random(0).sample(range(size), min(size, _SAMPLE))))
-    with suppress(Exception):  # many stores cannot look up ids, or not ids of this form
+    try:
         texts = {c.id: c.text for c in record.look_up([c.id for c in sample if c.id])}
-        return sum(texts.get(c.id) == c.text for c in sample) >= _SHARE_OF_A_COPY * len(sample)
-    return False
+    except OSError:  # the store is down, which settles nothing
+        raise
+    except Exception:  # many stores cannot look up ids, or not ids of this form
+        return False
+    return sum(texts.get(c.id) == c.text for c in sample) >= _SHARE_OF_A_COPY * len(sample)

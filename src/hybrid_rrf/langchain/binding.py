@@ -1,52 +1,74 @@
-"""`bind` and `configurable_fields`, in which a later filter cannot lift an earlier one.
+"""LangChain's wrappers, changed so that a later filter cannot lift an earlier one.
 
-LangChain lets a call's argument replace a bound one of the same name. So each bound filter gets
-a name of its own, and the retriever applies them all.
+In LangChain's own, a call's argument takes the place of a bound one of the same name.
 """
 
 from collections.abc import Callable
 from typing import Any
-from uuid import uuid4
 
-from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
+from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableSerializable
 from langchain_core.runnables.configurable import RunnableConfigurableFields
 
-from hybrid_rrf.adapters.langchain_wrapped import BOUND_FILTER, narrowed
+from hybrid_rrf.adapters.langchain_wrapped import narrowed
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import all_of, conjuncts, keys_of, pins
+
+
+def _narrowing(name: str) -> Callable[..., Any]:
+    """A method of `RunnableBinding`, whose `filter` argument adds to the bound one."""
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if "filter" in kwargs:
+            given = [f for f in (self.kwargs.get("filter"), kwargs["filter"]) if parse_filter(f)]
+            kwargs["filter"] = {"$and": given} if len(given) > 1 else next(iter(given), None)
+        return getattr(RunnableBinding, name)(self, *args, **kwargs)
+
+    return method
+
+
+def by_binding(name: str) -> Callable[..., Any]:
+    """A method that gives a `RunnableBinding`, made to give a `FilterBinding`."""
+    return lambda self, *args, **kwargs: getattr(FilterBinding(bound=self), name)(*args, **kwargs)
+
+
+def in_binding(name: str) -> Callable[..., Any]:
+    """A method that gives another kind of wrapper, made to put that in a `FilterBinding`."""
+    method = getattr(RunnableSerializable, name)
+    return lambda self, *args, **kwargs: FilterBinding(bound=method(self, *args, **kwargs))
 
 
 class FilterBinding(RunnableBinding[str, Any]):
     """A hybrid retriever with arguments or a config. Its own `with_` methods keep this class."""
 
-    def bind(self, **kwargs: Any) -> Runnable[str, Any]:
-        if "filter" in kwargs:
-            kwargs[BOUND_FILTER + uuid4().hex] = kwargs.pop("filter")
-        return super().bind(**kwargs)
+    bind = _narrowing("bind")
+    invoke, ainvoke = _narrowing("invoke"), _narrowing("ainvoke")
+    batch, abatch = _narrowing("batch"), _narrowing("abatch")
+    batch_as_completed = _narrowing("batch_as_completed")
+    abatch_as_completed = _narrowing("abatch_as_completed")
+    stream, astream = _narrowing("stream"), _narrowing("astream")
+    transform, atransform = _narrowing("transform"), _narrowing("atransform")
+    astream_events = _narrowing("astream_events")
+    with_fallbacks = in_binding("with_fallbacks")
 
     def __getattr__(self, name: str) -> Any:
-        """LangChain would hand `search` on to the retriever without the bound filters."""
-        filters = [value for key, value in self.kwargs.items() if key.startswith(BOUND_FILTER)]
-        if not (filters and name in ("search", "asearch", "plan")):
+        """LangChain would hand `search` on to the retriever without the bound filter."""
+        where, configured = self.kwargs.get("filter"), self.config.get("configurable")
+        if name not in ("search", "asearch", "plan") or not (where or configured):
             return super().__getattr__(name)
-        if not hasattr(type(self.bound), "plan"):
+        if configured or not hasattr(type(self.bound), "plan"):
             raise AttributeError(f"Behind this wrapper, {name} would lose the filter. Use invoke.")
-        return getattr(narrowed(self.bound, filters), name)
+        return getattr(narrowed(self.bound, where), name)
 
     @classmethod
     def lc_id(cls) -> list[str]:
         return RunnableBinding.lc_id()  # so that LangChain can load a dump of it
 
 
-def through_binding(name: str) -> Callable[..., Any]:
-    """A method of `Runnable`, done by a `FilterBinding`."""
-    return lambda self, *args, **kwargs: getattr(FilterBinding(bound=self), name)(*args, **kwargs)
-
-
 class ConfigurableRetriever(RunnableConfigurableFields):  # type: ignore[type-arg]
     """A configured filter replaces the retriever's own only on the keys that it sets to values."""
 
-    bind = through_binding("bind")
+    bind = by_binding("bind")
+    with_retry, with_fallbacks = in_binding("with_retry"), in_binding("with_fallbacks")
 
     def _prepare(
         self, config: RunnableConfig | None = None

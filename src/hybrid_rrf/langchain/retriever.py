@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables import Runnable, RunnableConfig, RunnableSerializable, ensure_config
+from langchain_core.runnables import RunnableConfig, RunnableSerializable, ensure_config
 from langchain_core.runnables.config import get_config_list, set_config_context
 from langchain_core.runnables.utils import ConfigurableFieldSpec, get_unique_config_specs
 from pydantic import ConfigDict, PrivateAttr
@@ -17,17 +17,16 @@ from pydantic import ConfigDict, PrivateAttr
 from hybrid_rrf.adapters.inspection import is_stock, parameters
 from hybrid_rrf.adapters.langchain_any import to_documents
 from hybrid_rrf.adapters.langchain_runs import search_as_run
-from hybrid_rrf.adapters.langchain_wrapped import BOUND_FILTER
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Filter, all_of
+from hybrid_rrf.core.filters import Filter, all_of, verdict
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.pacing import turn
 from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.core.running import BATCH_CONCURRENCY, run_batch
 from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.langchain import serialization
-from hybrid_rrf.langchain.binding import ConfigurableRetriever, FilterBinding, through_binding
+from hybrid_rrf.langchain.binding import ConfigurableRetriever, by_binding, in_binding
 from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
 
 _SEARCH, _ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
@@ -102,14 +101,13 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         """Index documents in memory, and search them lexically and semantically."""
         return cls._from_chunks(documents, embedding, settings)
 
-    bind = through_binding("bind")
-    with_config = through_binding("with_config")
-    with_listeners = through_binding("with_listeners")
-    with_alisteners = through_binding("with_alisteners")
-    with_types = through_binding("with_types")
-
-    def with_retry(self, **kwargs: Any) -> Runnable[str, list[Document]]:
-        return FilterBinding(bound=super().with_retry(**kwargs))
+    bind = by_binding("bind")
+    with_config = by_binding("with_config")
+    with_listeners = by_binding("with_listeners")
+    with_alisteners = by_binding("with_alisteners")
+    with_types = by_binding("with_types")
+    with_retry, with_fallbacks = in_binding("with_retry"), in_binding("with_fallbacks")
+    configurable_alternatives = in_binding("configurable_alternatives")
 
     def configurable_fields(self, **kwargs: Any) -> RunnableSerializable[str, list[Document]]:
         super().configurable_fields(**kwargs)  # checks the names
@@ -119,14 +117,14 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[Document]:
         with self._calling(config, kwargs, _SEARCH) as declared:
-            return super().invoke(input, config, **declared)
+            return self._held_to_call(super().invoke(input, config, **declared))
 
     async def ainvoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[Document]:
         async with turn():  # LangChain's own set-up for many calls at once would stall the loop
             with self._calling(config, kwargs, _ASYNC_SEARCH) as declared:
-                return await super().ainvoke(input, config, **declared)
+                return self._held_to_call(await super().ainvoke(input, config, **declared))
 
     def batch(
         self,
@@ -180,15 +178,14 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         return self._answer(query, run_manager, **arguments)
 
     async def _aget_relevant_documents(
-        self, query: str, *, run_manager: Any, **arguments: Any
+        self, query: str, *, run_manager: Any = None, **arguments: Any
     ) -> list[Document]:
         if not is_stock(self, __name__, _ASYNC_SEARCH):
             return await off_loop(partial(self._answer, query, run_manager.get_sync(), **arguments))
         # A subclass that changes only the sync search has that change here too.
         search, declared = self._get_relevant_documents, self._declared(arguments, _SEARCH)
-        return await off_loop(
-            partial(search, query, run_manager=run_manager.get_sync(), **declared)
-        )
+        declared |= {"run_manager": run_manager.get_sync()} if run_manager else {}
+        return await off_loop(partial(search, query, **declared))
 
     def _answer(
         self, query: str, run_manager: Any, k: int | None = None, filter: Any = None, **unknown: Any
@@ -210,6 +207,19 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         with set_config_context(config) as context:
             search = partial(pipeline.search, observe=observe, hits_only=True)
             return to_documents(context.run(search, plan, query, k, filter))
+
+    def _held_to_call(self, documents: list[Document]) -> list[Document]:
+        """A subclass may answer from a cache, or on a thread that has not the call's context."""
+        where = self._current_call().filter
+        if where is None or is_stock(self, __name__, _SEARCH, _ASYNC_SEARCH):
+            return documents
+        return [
+            document
+            for document in documents
+            if where.matches(document.metadata)
+            # Documents that the subclass made itself need not have the filter's keys.
+            or ("rrf_id" not in document.metadata and verdict(where, document.metadata) is None)
+        ]
 
     def _legs(self) -> Mapping[str, Leg]:
         return self._current_call().legs or self._adapted.of(self.retrievers)
@@ -238,8 +248,7 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         """Make a call's `k` and `filter` hold, and give the arguments that a method is passed."""
         arguments.pop("verbose", None)
         run_id = {"run_id": arguments.pop("run_id")} if "run_id" in arguments else {}
-        bound = [arguments.pop(name) for name in list(arguments) if name.startswith(BOUND_FILTER)]
-        where = all_of(*map(parse_filter, (arguments.get("filter"), *bound)))
+        where = parse_filter(arguments.get("filter"))
         if not self._expects_other_args:
             _refuse(arguments.keys() - {"k", "filter"})
         narrowed = all_of(self._current_call().filter, where)

@@ -91,6 +91,7 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
     @classmethod
     def from_vector_store(cls, store: Any, embedding: Any = ..., **settings: Any) -> Self:
         """Hybrid search on a store that is already filled. See `HybridIndex.from_vector_store`."""
+        settings.setdefault("object_map", getattr(store, "_object_map", None))
         is_bare = hasattr(store, "stores_text")  # LlamaIndex's stores do not know their model
         return super().from_vector_store(
             store, _chosen(embedding) if is_bare else embedding, **settings
