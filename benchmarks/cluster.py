@@ -1,4 +1,4 @@
-"""An index on OpenSearch beside the embedded one: cluster.py URL BEIR_FOLDER"""
+"""An index on OpenSearch beside the embedded one: cluster.py URL BEIR_FOLDER [CHUNKS]"""
 
 import sys
 import uuid
@@ -13,7 +13,7 @@ from hybrid_rrf import HybridIndex, evaluate
 
 if __name__ == "__main__":
     client, name, folder = OpenSearch(sys.argv[1], timeout=120), uuid.uuid4().hex, Path(sys.argv[2])
-    corpus, rows = data.load(folder), []
+    corpus, rows = data.load(folder, *map(int, sys.argv[3:])), []
     try:
         remote = HybridIndex.from_opensearch(client, name, corpus.embed, shards=4, replicas=1)
         for store, index in (("embedded", HybridIndex(None, corpus.embed)), ("cluster", remote)):

@@ -13,6 +13,7 @@ from pathlib import Path
 import data
 import numpy as np
 import systems
+from llama_index.core.vector_stores import VectorStoreQuery
 from timing import apart, latency, seconds
 
 from hybrid_rrf import HybridIndex, evaluate, tune
@@ -22,7 +23,7 @@ import sys, time
 started = time.perf_counter()
 from hybrid_rrf import HybridIndex
 def embed(texts): return [[1.0] * 384]
-HybridIndex(sys.argv[1], embed).search("network device driver")
+HybridIndex(sys.argv[1], embed, check_model=False).search("network device driver")
 print(time.perf_counter() - started)
 """
 
@@ -37,6 +38,8 @@ def python(*arguments, **environment):
 
 def calls(index, corpus):
     langchain, llama = index.as_retriever(), index.as_llama_index_retriever()
+    store, nodes = index.as_vector_store(), index.as_llama_index_vector_store()
+    reranked = index.as_retriever(rerank=lambda query, texts: list(map(len, texts)))
     with asyncio.Runner() as runner:
         loop = runner.get_loop().run_until_complete
         for length, queries in (("short", corpus.queries[:500]), ("paragraph", corpus.texts[:500])):
@@ -46,6 +49,11 @@ def calls(index, corpus):
                 "LangChain `ainvoke`": lambda query: loop(langchain.ainvoke(query)),
                 "LlamaIndex `retrieve`": llama.retrieve,
                 "LlamaIndex `aretrieve`": lambda query: loop(llama.aretrieve(query)),
+                "LangChain vector store": store.similarity_search,
+                "LlamaIndex vector store": lambda query: nodes.query(
+                    VectorStoreQuery(query_str=query, similarity_top_k=10)
+                ),
+                "`invoke`, with a reranker that costs nothing": reranked.invoke,
             }.items():
                 yield f"{name}, {length}", latency(search, queries)[0]
             yield f"`batch`, a query, {length}", typical(partial(langchain.batch, queries), 3) / 500

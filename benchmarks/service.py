@@ -1,4 +1,4 @@
-"""Under a service's load: many async calls, a hung leg, and batches. service.py BEIR_FOLDER"""
+"""Under a service's load: async calls, a hung leg, batches. service.py BEIR_FOLDER [CHUNKS]"""
 
 import asyncio
 import sys
@@ -21,7 +21,7 @@ CALLS, WRAPPED_CHUNKS = 500, 5000
 async def longest_stall(call, queries):
     """The longest time, in ms, for which the event loop ran nothing else; and the answers."""
     calls = [asyncio.create_task(call(query)) for query in queries]
-    done, longest = asyncio.gather(*calls), 0.0
+    done, longest = asyncio.gather(*calls, return_exceptions=True), 0.0
     while not done.done():
         started = time.perf_counter()
         await asyncio.sleep(0.001)
@@ -36,22 +36,21 @@ def with_model(corpus):
 
 
 def stalls(index, label, queries):
-    options = {"timeout": 1, "on_error": "degrade"}
-    langchain, llama = index.as_retriever(**options), index.as_llama_index_retriever(**options)
+    index.search(queries[0])  # loads the model
+    langchain, llama = index.as_retriever(timeout=1), index.as_llama_index_retriever(timeout=1)
     for name, call, blocking in (
         ("ainvoke", langchain.ainvoke, langchain.invoke),
         ("aretrieve", llama.aretrieve, llama.retrieve),
     ):
-        blocking(queries[0])
         ours, baseline, late = [], [], 0
         for _ in range(3):
             stall, answers = asyncio.run(longest_stall(call, queries))
             ours.append(stall)
-            late += sum("Degraded" in str(hits[0].metadata.get("rrf_notes")) for hits in answers)
+            late += sum(isinstance(answer, Exception) for answer in answers)
             threaded = partial(asyncio.to_thread, blocking)
             baseline.append(asyncio.run(longest_stall(threaded, queries))[0])
         yield (
-            f"longest stall under {CALLS} `{name}` calls, {label}; {late} timed out",
+            f"longest stall under {CALLS} `{name}` calls, {label}; {late} failed or timed out",
             f"{np.median(ours):.0f} ms",
             f"{np.median(baseline):.0f} ms under `to_thread`",
         )
@@ -60,7 +59,7 @@ def stalls(index, label, queries):
 def batches(retriever, label, queries):
     retriever.batch(queries[:10])
     ways = (retriever.batch, lambda queries: [retriever.invoke(query) for query in queries])
-    times = [[seconds(partial(way, queries)) for way in ways] for _ in range(5)]
+    times = [[seconds(partial(way, queries)) for way in ways] for _ in range(3)]
     batch, loop = np.median(times, axis=0) * 1000 / len(queries)
     yield f"`batch`, a query, {label}", f"{batch:.2f} ms", f"{loop:.2f} ms in a loop"
 
@@ -90,7 +89,7 @@ def hung_leg(at_once):
     return (
         f"after 1,000 calls to a hung leg, {'all at once' if at_once else 'one by one'}",
         f"{threading.active_count()} threads",
-        f"{sum(hits[0].id == 'good' for hits in answers):,} answered by the other leg",
+        f"{sum(isinstance(hits, list) for hits in answers):,} answered by the other leg",
     )
 
 
@@ -104,8 +103,8 @@ def merging():
     yield "`merge_adjacent` on a run of 10,000", f"{time_of(10_000):.0f} ms", short
 
 
-def measure(source):
-    corpus = data.load(source)
+def measure(source, size=40_000):
+    corpus = data.load(source, int(size))
     queries = [corpus.queries[n % len(corpus.queries)] for n in range(CALLS)]
     given = HybridIndex(None, corpus.embed)
     given.upsert(corpus.records(), progress=False)
@@ -120,4 +119,4 @@ def measure(source):
 
 
 if __name__ == "__main__":
-    data.print_table(["measure", "result", "beside it"], list(measure(sys.argv[1])))
+    data.print_table(["measure", "result", "beside it"], list(measure(*sys.argv[1:])))

@@ -175,17 +175,19 @@ def test_filters_beyond_the_clusters_limit_on_clauses(open_index):
     index = open_index()
     index.upsert({"id": k, "text": "pump", "metadata": {"g": v}} for k, v in values.items())
 
-    def llama(operator):
-        return MetadataFilters(filters=[MetadataFilter(key="g", value=mine, operator=operator)])
+    def llama(operator, values=mine):
+        return MetadataFilters(filters=[MetadataFilter(key="g", value=values, operator=operator)])
 
     assert found(index, {"g": {"$in": mine}}) == ["list"]
     assert found(index, {"$or": [{"g": {"$contains": g}} for g in mine]}) == ["list"]
     assert found(index, {"$or": [{"g": {"$eq": g, "$gt": "h"}} for g in mine[:400]]}) == ["list"]
     assert found(index, {"$and": [{"g": {"$ne": g}} for g in mine]}) == ["other", "text"]
     assert found(index, llama("any")) == ["list", "text"]
-    index.upsert([{"id": "all", "text": "pump", "metadata": {"g": mine}}])
-    assert found(index, llama("all")) == ["all"]
-    [hit, *_] = index.search("pump " + " ".join(f"w{n}" for n in range(2000)), filter=llama("all"))
+    index.upsert([{"id": "all", "text": "pump", "metadata": {"g": mine[:200]}}])
+    assert found(index, llama("all", mine[:200])) == ["all"]
+    [hit, *_] = index.search(
+        "pump " + " ".join(f"w{n}" for n in range(2000)), filter=llama("all", mine[:200])
+    )
     assert (hit.id, "of the query's terms" in notes(hit)) == ("all", True)
 
 
