@@ -336,3 +336,12 @@ async def test_a_hung_reranker_holds_few_threads(hanging):
     answers = await asyncio.gather(*(per_request().ainvoke("q") for _ in range(300)))
     assert all("'rerank' failed" in notes(hit) for [hit] in answers)
     assert len(hanging.asked) < 200
+
+
+async def test_blocking_runnables_do_not_queue_for_the_loops_own_threads():
+    meeting = threading.Barrier(80, timeout=30)
+    function = RunnableLambda(lambda query: [meeting.wait(), Document("a", id="a")][1:])
+    chain = fixed("b", before=meeting.wait) | RunnableLambda(list)
+    retriever = HybridRRFRetriever([function, chain])
+    answers = await asyncio.gather(*(retriever.ainvoke("q") for _ in range(40)))
+    assert all(ids(hits) == ["a", "b"] for hits in answers)

@@ -5,6 +5,7 @@ from typing import Any
 
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
+from langchain_core.runnables import Runnable, RunnableBinding, RunnableLambda, RunnableSequence
 
 from hybrid_rrf.adapters.depth import ranking_of
 from hybrid_rrf.adapters.general import GeneralLeg
@@ -23,7 +24,7 @@ class LangChainLeg(GeneralLeg):
     def __init__(self, retriever: Any) -> None:
         super().__init__(retriever)
         self.takes_count = "k" in parameters(retriever, _SEARCH)
-        self._has_async = not is_stock(retriever, "langchain_core.retrievers", _ASYNC_SEARCH)
+        self._has_async = _has_async_code(retriever)
         self._has_async &= not self.takes_count or "k" in parameters(retriever, _ASYNC_SEARCH)
 
     def ask(self, retriever: Any, request: Request, count: int) -> Ranking:
@@ -55,3 +56,16 @@ def to_documents(chunks: Iterable[Chunk | None]) -> list[Document]:
 def adapt(retriever: Any) -> Leg:
     """Every runnable can be a leg."""
     return LangChainLeg(retriever)
+
+
+def _has_async_code(runnable: Any) -> bool:
+    """Otherwise `ainvoke` uses the loop's few threads, which one slow or hung leg would fill."""
+    if isinstance(runnable, BaseRetriever):
+        return not is_stock(runnable, "langchain_core.retrievers", _ASYNC_SEARCH)
+    if isinstance(runnable, RunnableLambda):
+        return hasattr(runnable, "afunc")
+    if isinstance(runnable, RunnableBinding):
+        return _has_async_code(runnable.bound)
+    if isinstance(runnable, RunnableSequence):
+        return any(map(_has_async_code, runnable.steps))
+    return type(runnable).ainvoke is not Runnable.ainvoke
