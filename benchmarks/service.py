@@ -1,6 +1,7 @@
 """Under a service's load: async calls, a hung leg, batches. service.py BEIR_FOLDER [CHUNKS]"""
 
 import asyncio
+import gc
 import sys
 import threading
 import time
@@ -20,6 +21,7 @@ CALLS, WRAPPED_CHUNKS = 500, 5000
 
 async def longest_stall(call, queries):
     """The longest time, in ms, for which the event loop ran nothing else; and the answers."""
+    gc.collect()  # so that no run pays for the garbage of the one before it
     calls = [asyncio.create_task(call(query)) for query in queries]
     done, longest = asyncio.gather(*calls, return_exceptions=True), 0.0
     while not done.done():

@@ -18,6 +18,7 @@ from hybrid_rrf.adapters.inspection import is_stock, parameters
 from hybrid_rrf.adapters.langchain_any import to_documents
 from hybrid_rrf.adapters.langchain_runs import search_as_run
 from hybrid_rrf.core import pipeline
+from hybrid_rrf.core.capabilities import Local
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, all_of, verdict
 from hybrid_rrf.core.legs import Leg, Ranking, Request
@@ -144,8 +145,12 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
 
         configs = get_config_list(config, len(inputs))
         calls = [partial(answer, *pair) for pair in zip(inputs, configs, strict=True)]
-        with self._within(legs=self._legs_for(inputs)):
-            return run_batch(calls, configs[0].get("max_concurrency") if configs else None)
+        legs = self._legs_for(inputs)
+        computes = all(isinstance(leg, Local) and leg.only_computes() for leg in legs.values())
+        with self._within(legs=legs):
+            if len(calls) < 2 or (computes and self.rerank is None):
+                return [call() for call in calls]  # nothing waits, so threads would gain nothing
+            return run_batch(calls, configs[0].get("max_concurrency"))
 
     async def abatch(
         self, inputs: list[str], config: Any = None, **kwargs: Any
