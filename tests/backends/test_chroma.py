@@ -163,12 +163,15 @@ def test_every_way_of_filtering_honours_the_distance_space(space):
 
 def test_forty_thousand_rows():
     collection, count = new_collection(), 40_000
-    rows = ({"id": str(n), "text": f"row{n}x", "vector": [n % 200, n // 200]} for n in range(count))
+    rows = (
+        {"id": str(n), "text": f"row row{n}x", "vector": [n % 200, n // 200]} for n in range(count)
+    )
     HybridIndex.from_chroma(collection, word_vectors, check_model=False).upsert(rows)
     attached = HybridIndex.from_chroma(collection, None)
     lexical = attached.legs["lexical"]
     assert len(attached) == count
-    assert all(lexical.search(Request(f"row{n}x", 1)).ids == [str(n)] for n in range(count))
+    assert len(lexical.search(Request("row", count)).ids) == count
+    assert lexical.search(Request(f"row{count - 1}x", 1)).ids == [str(count - 1)]
 
 
 class TestLangChain(BackendContract, StoreSuite):

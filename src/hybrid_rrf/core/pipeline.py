@@ -154,6 +154,8 @@ class _Admitted(Leg):
 def _recheck(plan: Plan, answers: Outcome[Ranking]) -> dict[str, Ranking]:
     """The legs' answers, with a copy's chunks taken from the store that it copies."""
     checks = rechecks(plan.legs, answers.values, answers.failures) if plan.options.recheck else {}
+    if not checks:
+        return answers.values
     tasks = {
         name: Task(
             partial(_guarded, plan, check), ("recheck", _owner(plan.legs[name])), only_computes=True

@@ -16,6 +16,7 @@ from hybrid_rrf.core.running import once
 from hybrid_rrf.core.weighing import keyword_confidence
 from hybrid_rrf.index.embedding import Embedder
 from hybrid_rrf.index.memory import MemoryStore
+from hybrid_rrf.index.mirror import MirrorView
 from hybrid_rrf.index.model_check import ModelCheck
 from hybrid_rrf.index.records import as_vector
 from hybrid_rrf.index.searched_text import searched_text
@@ -69,7 +70,8 @@ class LexicalLeg(IndexLeg, Refreshes):
             ranking, held = view.lexical(query.terms, request)
             return replace(ranking, confidence=keyword_confidence(query.terms, held))
 
-        return exact_first(bm25, query, request, self._text_of)
+        ranking = exact_first(bm25, query, request, self._text_of)
+        return view.from_database(ranking) if isinstance(view, MirrorView) else ranking
 
     def refresh(self) -> None:
         self.store.refresh()

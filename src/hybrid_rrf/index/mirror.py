@@ -163,8 +163,8 @@ class MirrorView(Remote):
         self.analyzer, self.version, self.sample = mirror.analyzer, mirror.version, mirror.sample
 
     def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
-        ranking, held = self._mirror.lexical(terms, request)
-        return self._from_database(ranking), held
+        """A ranking of the mirror's own copies. Only `from_database` makes it fit to be served."""
+        return self._mirror.lexical(terms, request)
 
     def semantic(self, vector: Array, request: Request) -> Ranking:
         where, total, depth = request.filter, self._mirror.count, request.depth
@@ -173,13 +173,13 @@ class MirrorView(Remote):
             count = math.ceil(1.25 * depth * total / mask.count)
             if mask.count <= min(_MOST_TO_SCORE, count / 3):
                 ids = self._mirror.table.ids_of(mask.rows.tolist())
-                return self._from_database(self._backend.nearest_among(vector, depth, ids))
+                return self.from_database(self._backend.nearest_among(vector, depth, ids))
             while count <= _OVERFETCH_SHARE * total:
                 ranking = self._overfetch(vector, count, mask, where)
                 if len(ranking.ids) >= depth:
-                    return self._from_database(ranking)
+                    return self.from_database(ranking)
                 count *= 2
-        return self._from_database(nearest_eligible(self._backend, vector, depth, where))
+        return self.from_database(nearest_eligible(self._backend, vector, depth, where))
 
     def _overfetch(self, vector: Array, count: int, mask: Mask, where: Filter) -> Ranking:
         """Search without a filter, and keep what the mirror knows to be eligible."""
@@ -195,7 +195,8 @@ class MirrorView(Remote):
             ]
         )
 
-    def _from_database(self, ranking: Ranking) -> Ranking:
+    def from_database(self, ranking: Ranking) -> Ranking:
+        """The same hits, with their chunks as the database has them now."""
         ids, scores = cast("list[str]", ranking.ids), ranking.scores
         stored = Ranking.stored(self, ids, scores, score_kind=ranking.score_kind, filtered=True)
         return replace(stored, confidence=ranking.confidence)
