@@ -58,7 +58,7 @@ class Local(ABC):
 
     @abstractmethod
     def only_computes(self) -> bool:
-        """Whether a search never waits, so that a thread would cost more than it gains."""
+        """Whether a search is brief and never waits, so that a thread would gain nothing."""
 
     @abstractmethod
     def for_batch(self, queries: Sequence[str]) -> Leg:

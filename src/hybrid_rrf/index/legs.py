@@ -20,10 +20,14 @@ from hybrid_rrf.index.mirror import MirrorView
 from hybrid_rrf.index.model_check import ModelCheck
 from hybrid_rrf.index.records import as_vector
 from hybrid_rrf.index.searched_text import searched_text
+from hybrid_rrf.index.snapshot import Snapshot
 from hybrid_rrf.index.store import Store, View
 from hybrid_rrf.index.trust import Literacy
 from hybrid_rrf.lexical.analysis import script_of
 from hybrid_rrf.lexical.order import exact_first
+
+# From this many chunks, BM25 can run on another core while the vectors are scanned.
+_WORTH_A_THREAD = 30_000
 
 
 class IndexLeg(Leg, Local, Scans):
@@ -31,12 +35,13 @@ class IndexLeg(Leg, Local, Scans):
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self._is_small = True
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # a copy of a retriever searches the same index
 
     def only_computes(self) -> bool:
-        return isinstance(self.store, MemoryStore)
+        return self._is_small and isinstance(self.store, MemoryStore)
 
     def for_batch(self, queries: Sequence[str]) -> Leg:
         return self
@@ -50,7 +55,9 @@ class IndexLeg(Leg, Local, Scans):
 
     def _view(self) -> View:
         """The state of the store that the query's first leg saw."""
-        return once(self.store, self.store.view)
+        view = once(self.store, self.store.view)
+        self._is_small = isinstance(view, Snapshot) and view.count < _WORTH_A_THREAD
+        return view
 
 
 class LexicalLeg(IndexLeg, Refreshes):

@@ -196,7 +196,10 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         self, query: str, run_manager: Any, k: int | None = None, filter: Any = None, **unknown: Any
     ) -> list[Document]:
         _refuse(unknown)
-        plan, config = self.plan, ensure_config(self._current_call().config)
+        plan, config = self.plan, self._current_call().config
+        if not (config or run_manager.handlers):
+            return to_documents(pipeline.search(plan, query, k, filter, hits_only=True))
+        config = ensure_config(config)
         config.pop("run_name", None)
         config.pop("run_id", None)
         numbers = {name: number for number, name in enumerate(plan.legs, 1)}
