@@ -56,9 +56,11 @@ class Copy(Scans):
 class Local(ABC):
     """A leg that may run wholly in this process."""
 
+    is_brief = True  # whether a thread of its own would cost a search more than it gains
+
     @abstractmethod
     def only_computes(self) -> bool:
-        """Whether a search is brief and never waits, so that a thread would gain nothing."""
+        """Whether a search never waits for anything."""
 
     @abstractmethod
     def for_batch(self, queries: Sequence[str]) -> Leg:

@@ -35,13 +35,12 @@ class IndexLeg(Leg, Local, Scans):
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._is_small = True
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # a copy of a retriever searches the same index
 
     def only_computes(self) -> bool:
-        return self._is_small and isinstance(self.store, MemoryStore)
+        return isinstance(self.store, MemoryStore)
 
     def for_batch(self, queries: Sequence[str]) -> Leg:
         return self
@@ -56,7 +55,7 @@ class IndexLeg(Leg, Local, Scans):
     def _view(self) -> View:
         """The state of the store that the query's first leg saw."""
         view = once(self.store, self.store.view)
-        self._is_small = isinstance(view, Snapshot) and view.count < _WORTH_A_THREAD
+        self.is_brief = isinstance(view, Snapshot) and view.count < _WORTH_A_THREAD
         return view
 
 
