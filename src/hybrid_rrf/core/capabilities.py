@@ -56,11 +56,9 @@ class Copy(Scans):
 class Local(ABC):
     """A leg that may run wholly in this process."""
 
-    is_brief = True  # whether a thread of its own would cost a search more than it gains
-
     @abstractmethod
     def only_computes(self) -> bool:
-        """Whether a search never waits for anything."""
+        """Whether a search never waits, so that a thread would cost more than it gains."""
 
     @abstractmethod
     def for_batch(self, queries: Sequence[str]) -> Leg:

@@ -125,7 +125,7 @@ def _run_legs(
 
     tasks = {}
     for name, leg in plan.active.items():
-        only_computes = isinstance(leg, Local) and leg.only_computes() and leg.is_brief
+        only_computes = isinstance(leg, Local) and leg.only_computes()
         tasks[name] = Task(partial(ask, name), _owner(leg), only_computes)
     with one_search():
         return run_all(tasks, plan.options.timeout)

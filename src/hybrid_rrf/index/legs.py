@@ -20,14 +20,10 @@ from hybrid_rrf.index.mirror import MirrorView
 from hybrid_rrf.index.model_check import ModelCheck
 from hybrid_rrf.index.records import as_vector
 from hybrid_rrf.index.searched_text import searched_text
-from hybrid_rrf.index.snapshot import Snapshot
 from hybrid_rrf.index.store import Store, View
 from hybrid_rrf.index.trust import Literacy
 from hybrid_rrf.lexical.analysis import script_of
 from hybrid_rrf.lexical.order import exact_first
-
-# From this many chunks, BM25 can run on another core while the vectors are scanned.
-_WORTH_A_THREAD = 30_000
 
 
 class IndexLeg(Leg, Local, Scans):
@@ -54,9 +50,7 @@ class IndexLeg(Leg, Local, Scans):
 
     def _view(self) -> View:
         """The state of the store that the query's first leg saw."""
-        view = once(self.store, self.store.view)
-        self.is_brief = isinstance(view, Snapshot) and view.count < _WORTH_A_THREAD
-        return view
+        return once(self.store, self.store.view)
 
 
 class LexicalLeg(IndexLeg, Refreshes):
