@@ -65,7 +65,7 @@ def _best(report: "Report") -> Iterator[str]:
         yield f"The leg {leg!r} alone is best, and beats the fusion by {lead}. {scores}."
     else:
         lead = report.against(ALL, leg)
-        yield f"No leg beats the fusion. Against {leg!r}, it scores {lead}. {scores}."
+        yield f"Over all queries, no leg beats fusion. Against {leg!r} it scores {lead}. {scores}."
 
 
 def _too_few(report: "Report") -> Iterator[str]:
