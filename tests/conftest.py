@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import subprocess
@@ -71,3 +72,11 @@ def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if os.environ.get("HYBRID_RRF_SKIP_NOTHING") and reporter.stats.get("skipped"):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture
+def no_garbage_collection():
+    """With every framework loaded, one collection can outlast a test's timeout."""
+    gc.disable()
+    yield
+    gc.enable()

@@ -50,7 +50,7 @@ def test_a_reranker_sees_only_eligible_chunks():
     assert seen == ["pump seal"]
 
 
-def test_failures_and_timeouts():
+def test_failures_and_timeouts(no_garbage_collection):
     release = threading.Event()
     for options in (
         {"rerank": lambda query, texts: [1]},

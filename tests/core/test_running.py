@@ -19,6 +19,8 @@ from hybrid_rrf import HybridRRFRetriever, LegError, llama_index
 from hybrid_rrf.adapters import as_leg
 from hybrid_rrf.core import pacing, running
 
+pytestmark = pytest.mark.usefixtures("no_garbage_collection")
+
 
 class Blocking(BaseRetriever):
     def __init__(self, before):
@@ -210,7 +212,7 @@ def until_both_answer(retriever):
 async def test_a_hung_leg_holds_few_threads_and_is_used_again(hanging, old_calls_return):
     def per_request():
         legs = [fixed("a"), hanging.as_retriever()]
-        return HybridRRFRetriever(legs, timeout=1, on_error="degrade")
+        return HybridRRFRetriever(legs, timeout=3, on_error="degrade")
 
     before = threading.active_count()
     answers = await asyncio.gather(*(per_request().ainvoke("q") for _ in range(300)))
@@ -331,7 +333,7 @@ async def test_a_hung_reranker_holds_few_threads(hanging):
     model = Reranker()
 
     def per_request():
-        return HybridRRFRetriever([fixed("a")], rerank=model.score, timeout=1, on_error="degrade")
+        return HybridRRFRetriever([fixed("a")], rerank=model.score, timeout=3, on_error="degrade")
 
     answers = await asyncio.gather(*(per_request().ainvoke("q") for _ in range(300)))
     assert all("'rerank' failed" in notes(hit) for [hit] in answers)
