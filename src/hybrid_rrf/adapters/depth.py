@@ -68,11 +68,13 @@ def ranking_of(
     """Documents, nodes, records or strings, each alone or in a pair with its score."""
     if isinstance(hits, str | Mapping):
         raise TypeError(f"it returned a {type(hits).__name__}, not a list of documents")
-    pairs = [hit if isinstance(hit, tuple) else (hit, getattr(hit, "score", None)) for hit in hits]
-    chunks = [read(hit) for hit, _ in pairs]
-    if any(score is None for _, score in pairs):
-        return Ranking.of(chunks)
-    scores = [float(score) for _, score in pairs]
+    hits = list(hits)
+    chunks, scores = [read(hit[0] if isinstance(hit, tuple) else hit) for hit in hits], []
+    for hit in hits:
+        score = hit[1] if isinstance(hit, tuple) else getattr(hit, "score", None)
+        if score is None:
+            return Ranking.of(chunks)
+        scores.append(float(score))
     if scores and scores[0] < scores[-1] and scores == sorted(scores):
         return Ranking.of(chunks, [-score for score in scores], score_kind="-distance")
     return Ranking.of(chunks, scores, score_kind=score_kind)

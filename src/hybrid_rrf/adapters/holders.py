@@ -5,17 +5,21 @@ import sys
 import sysconfig
 from collections import UserDict, deque
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import islice
 from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 from hybrid_rrf.adapters.inspection import state_of
 from hybrid_rrf.adapters.registry import LLAMA_RETRIEVER, RUNNABLE
 from hybrid_rrf.core.chunks import is_a
+from hybrid_rrf.core.running import once
 
 _RETRIEVERS = (("langchain_core.retrievers", "BaseRetriever"), LLAMA_RETRIEVER)
-_DATA = (str, int, float, type, type(None))
+_DATA = (str, int, float, type)
+_MAPPINGS, _COLLECTIONS = (dict, UserDict, MappingProxyType), (list, tuple, set, frozenset, deque)
+_HOLDERS = (*_MAPPINGS, *_COLLECTIONS, MethodType, partial, FunctionType, SimpleNamespace)
+_LLAMA_HOLDERS = tuple(f"llama_index.core.{name}" for name in ("query_engine", "tools", "objects"))
 _LEVELS = 6
 _LONGEST_READ = 200  # a container in which this many members hold no retriever is data
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -23,6 +27,11 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 def held_retrievers(holder: Any) -> list[Any]:
     """The parts of an object that find hits, but for any that leads back to it."""
+    # The holder is kept with the answer, so that no other object can take its identity.
+    return once(("held", id(holder)), lambda: (holder, _held(holder)))[1]
+
+
+def _held(holder: Any) -> list[Any]:
     parts = {id(part): (part, _reachable(part, {})) for part in _parts(holder)}
     return [
         part
@@ -59,22 +68,39 @@ def _parts(holder: Any) -> Iterator[Any]:
 
 def _within(values: Iterable[Any], levels: int, seen: set[int]) -> Iterator[Any]:
     """The runnables and retrievers among some values and all that those hold."""
-    for value in values:
-        if isinstance(value, _DATA) or type(value).__name__ == "Document" or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if is_a(value, *RUNNABLE) or is_a(value, *LLAMA_RETRIEVER):
-            yield value
-        elif levels:
-            members = iter(_members(value))
-            while found := list(_within(islice(members, _LONGEST_READ), levels - 1, seen)):
-                yield from found
+    values = list(values)
+    # A long list has few classes. `type` would not see through LlamaIndex's traced methods.
+    roles = {kind: _role(kind) for kind in {value.__class__ for value in values}}
+    for value in values if any(roles.values()) else ():
+        if (role := roles[value.__class__]) and id(value) not in seen:
+            seen.add(id(value))
+            if role == "part":
+                yield value
+            elif levels:
+                members = iter(_members(value))
+                while found := list(_within(islice(members, _LONGEST_READ), levels - 1, seen)):
+                    yield from found
+
+
+@lru_cache(1024)
+def _role(kind: type) -> Literal["part", "holder", None]:
+    """Whether a class's objects can be run, may hold one that can, or are neither."""
+    if any(
+        (base.__module__, base.__name__) in (RUNNABLE, LLAMA_RETRIEVER) for base in kind.__mro__
+    ):
+        return "part"
+    is_read = _is_users(kind.__module__) or kind.__module__.startswith(_LLAMA_HOLDERS)
+    return (
+        "holder"
+        if issubclass(kind, _HOLDERS) or (is_read and not issubclass(kind, _DATA))
+        else None
+    )
 
 
 def _members(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict | UserDict | MappingProxyType):
+    if isinstance(value, _MAPPINGS):
         return list(islice(value.values(), 100 * _LONGEST_READ))  # another thread may change it
-    if isinstance(value, list | tuple | set | frozenset | deque):
+    if isinstance(value, _COLLECTIONS):
         return value
     if isinstance(value, MethodType):
         return [value.__self__]
@@ -82,8 +108,7 @@ def _members(value: Any) -> Iterable[Any]:
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, FunctionType):
         return _used_by(value) if _is_users(value.__module__) else []
-    is_plain = isinstance(value, SimpleNamespace) or _is_users(type(value).__module__)
-    return _attributes(value) if is_plain else []
+    return _attributes(value)
 
 
 def _attributes(thing: Any) -> list[Any]:
@@ -111,4 +136,6 @@ def _is_users(module: str | None) -> bool:
     name = (module or "").partition(".")[0]
     if name in sys.stdlib_module_names or name == "hybrid_rrf":
         return False
-    return not (getattr(sys.modules.get(name), "__file__", None) or "").startswith(_LIBRARIES)
+    # A namespace package, such as llama_index, has no file, and a compiled submodule may have none.
+    files = (getattr(sys.modules.get(part or ""), "__file__", None) for part in (module, name))
+    return not any(file and file.startswith(_LIBRARIES) for file in files)

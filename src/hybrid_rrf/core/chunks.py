@@ -68,7 +68,8 @@ def copy_metadata(metadata: Metadata) -> Metadata:
 
 def to_chunk(item: Any) -> Chunk:
     """View a LangChain document, LlamaIndex node, hit, record or string as a chunk."""
-    if hasattr(item, "page_content"):
+    # Asking a pydantic model for an attribute that it lacks is slow, so the usual node skips that.
+    if type(item).__name__ != "NodeWithScore" and hasattr(item, "page_content"):
         return Chunk(item.id or None, item.page_content, item.metadata)
     if isinstance(item, Chunk):
         return item
