@@ -17,6 +17,8 @@ from hybrid_rrf.lexical.postings import Postings, Segment, Vocabulary, runs
 
 _PAGE = 4096
 _REMEMBERED_WORDS = 500_000
+_REMEMBERED_SCORES_A_ROW = 32
+_LEAST_SCORE = 1e-30
 
 
 class Lexicon(NamedTuple):
@@ -102,45 +104,43 @@ class BM25:
         self._count = int(np.count_nonzero(alive))
         average = int(lexicon.lengths.sum(where=alive)) / max(self._count, 1)
         self._norms = k1 * (1 - b + b * lexicon.lengths / (average or 1))
+        # Common terms cost the most to score, and come up in query after query.
+        self._scored: dict[str, tuple[Array, Array]] = {}
+        self._scored_size = 0
 
     def search(
         self, terms: Sequence[str], depth: int, eligible: Array | None
     ) -> tuple[Array, Array, dict[str, Array]]:
         """Rows among which are the `depth` best, their scores, and the rows of each term found."""
-        holders, counts, factors = {}, [], []
+        scores, holders = np.zeros(len(self._alive), np.float32), {}
         for term, repeats in Counter(terms).items():
-            if found := self._postings.lookup(term):
-                holders[term] = found[0]
-                counts.append(found[1])
-                factors.append(repeats * self._idf(found[0]))
-        if not holders:
-            return np.zeros(0, np.intp), np.zeros(0), holders
-
-        rows = np.concatenate(list(holders.values()), dtype=np.intp)
-        frequency = np.concatenate(counts, dtype=np.float64)
-        weights = np.repeat(factors, [len(count) for count in counts])
-        if eligible is not None:
-            kept = np.flatnonzero(eligible.take(rows))
-            rows, frequency, weights = rows.take(kept), frequency.take(kept), weights.take(kept)
-        weights *= frequency
-        frequency += self._norms.take(rows)
-        weights /= frequency
-        scores = np.bincount(rows, weights, len(self._alive))
-        best = np.flatnonzero(scores >= self._floor(scores, holders, depth))
+            if found := self._scored.get(term) or self._score(term):
+                holders[term], term_scores = found
+                np.add.at(scores, found[0], term_scores if repeats == 1 else repeats * term_scores)
+        high = scores >= _floor(scores, holders.values(), depth, eligible)
+        [best] = (high if eligible is None else high & eligible).nonzero()
         return best, scores[best], holders
 
-    def _idf(self, rows: Array) -> float:
-        all_alive = self._count == len(self._alive)
-        holding = len(rows) if all_alive else int(np.count_nonzero(self._alive.take(rows)))
-        return math.log(1 + (self._count - holding + 0.5) / (holding + 0.5))
+    def _score(self, term: str) -> tuple[Array, Array] | None:
+        """The rows that hold a term, and what it adds to each one's score."""
+        if not (found := self._postings.lookup(term)):
+            return None
+        rows, counts = found[0].astype(np.intp), found[1]
+        holding = np.count_nonzero(self._alive[rows])
+        idf = math.log(1 + (self._count - holding + 0.5) / (holding + 0.5))
+        self._scored_size += len(rows)
+        if self._scored_size > _REMEMBERED_SCORES_A_ROW * len(self._alive):
+            self._scored, self._scored_size = {}, len(rows)
+        scores = idf * counts / (counts + self._norms[rows])
+        self._scored[term] = scored = rows, scores.astype(np.float32)
+        return scored
 
-    @staticmethod
-    def _floor(scores: Array, holders: dict[str, Array], depth: int) -> float:
-        """A score that the best rows all reach, found cheaply among the rows of a rare term."""
-        for rows in sorted(holders.values(), key=len):
-            if len(rows) >= depth:
-                scored = scores.take(rows)
-                scored = scored[scored > 0]
-                if len(scored) >= depth:
-                    return float(np.partition(scored, -depth)[-depth])
-        return math.ulp(0.0)
+
+def _floor(scores: Array, holders: Iterable[Array], depth: int, eligible: Array | None) -> float:
+    """A score that the best eligible rows all reach, found cheaply among those of a rare term."""
+    for rows in sorted(holders, key=len):
+        if len(rows) >= depth and eligible is not None:
+            rows = rows[eligible[rows]]
+        if len(rows) >= depth:
+            return float(np.partition(scores[rows], -depth)[-depth])
+    return _LEAST_SCORE
