@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any, Self
 
 from hybrid_rrf.adapters import named_legs
@@ -16,6 +17,8 @@ from hybrid_rrf.core.scope import scope_of
 from hybrid_rrf.core.settings import unpack_settings
 from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.index.hybrid_index import HybridIndex
+
+_read_options = attrgetter(*OPTION_NAMES)
 
 
 class AdaptedLegs:
@@ -47,7 +50,7 @@ class HybridRetriever(Options):
     @property
     def plan(self) -> Plan:
         """The legs and the options as they are now."""
-        options = Options(**{name: getattr(self, name) for name in OPTION_NAMES})
+        options = self._options()
         options.rerank = None if self.rerank is None else as_reranker(self.rerank)
         return Plan(self._legs(), options)
 
@@ -89,6 +92,9 @@ class HybridRetriever(Options):
         return cls(
             **{"retrievers": dict(index.legs), "place_keys": index.settings.place_keys, **settings}
         )
+
+    def _options(self) -> Options:
+        return Options(*_read_options(self))
 
     def _legs(self) -> Mapping[str, Leg]:
         raise NotImplementedError

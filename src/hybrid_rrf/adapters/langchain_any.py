@@ -49,7 +49,7 @@ def to_documents(chunks: Iterable[Chunk | None]) -> list[Document]:
     documents = [Document(c.text, id=c.id, metadata=c.metadata) for c in chunks if c is not None]
     for document in documents:
         if "rrf_notice" in document.metadata:  # the constructor would make it a plain dictionary
-            document.metadata = AnnotatedMetadata(document.metadata)
+            vars(document)["metadata"] = AnnotatedMetadata(document.metadata)
     return documents
 
 

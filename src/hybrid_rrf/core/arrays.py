@@ -27,8 +27,6 @@ def unit(vectors: Array) -> Array:
 
 def leaders(scores: Array, count: int) -> Array:
     """The positions of the `count` best scores and of any tied with the last, best first."""
-    if len(scores) <= 4 * count:
-        order = np.argsort(-scores, kind="stable")
-        return order if len(order) <= count else order[scores[order] >= scores[order[count - 1]]]
-    kept = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
-    return kept[np.argsort(-scores[kept], kind="stable")]
+    least = np.partition(scores, -count)[-count] if len(scores) > count else -np.inf
+    [kept] = (scores >= least).nonzero()
+    return kept[(-scores[kept]).argsort(kind="stable")]

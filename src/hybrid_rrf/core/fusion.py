@@ -1,9 +1,10 @@
 """Reciprocal rank fusion: score = sum(weight / (c + rank)), ranks from 1, ties by id."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import fsum
+from operator import neg
 from typing import Any
 
 from hybrid_rrf.core.legs import Confidence
@@ -35,25 +36,31 @@ class Fused:
     legs: dict[str, dict[str, Any]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Fusion:
-    """Ranked lists, each hit's vote, and the ids in fused order with their scores."""
+    """Ranked lists, each leg's vote for each of its ids, and each id's score."""
 
     lists: Mapping[str, RankedList]
     weights: Mapping[str, float]
-    votes: Mapping[str, Sequence[float]]
+    votes: Mapping[str, Mapping[str, float]]
     scores: Mapping[str, float]
-    order: list[str]
+
+    @cached_property
+    def order(self) -> list[str]:
+        """Every id, in fused order."""
+        return best_first(self.scores, self.scores.values())[0]
 
     def top(self, count: int | None = None) -> list[Fused]:
         """The best ids, and how each one's score came about."""
-        ranked = enumerate(self.order[:count], 1)
-        best = {id_: Fused(id_, self.scores[id_], rank, {}) for rank, id_ in ranked}
+        least = min(sorted(self.scores.values(), reverse=True)[:count], default=0)
+        high = {id_: score for id_, score in self.scores.items() if score >= least}
+        ranked = enumerate(best_first(high, high.values())[0][:count], 1)
+        best = {id_: Fused(id_, high[id_], rank, {}) for rank, id_ in ranked}
         for name, listed in self.lists.items():
             weight, votes = self.weights[name], self.votes[name]
-            for at, id_ in enumerate(listed.ids):
+            for rank, id_ in enumerate(listed.ids, 1):
                 if id_ in best:
-                    vote = {"rank": at + 1, "weight": weight, "contribution": votes[at]}
+                    vote = {"rank": rank, "weight": weight, "contribution": votes[id_]}
                     best[id_].legs[name] = vote
         return list(best.values())
 
@@ -62,23 +69,25 @@ def fuse_lists(
     lists: Mapping[str, RankedList], weights: Mapping[str, float], c: float, method: str = "rrf"
 ) -> Fusion:
     """Add up each id's votes."""
-    votes, received = {}, defaultdict(list)
+    votes, scores = {}, dict[str, float]()
     for name, listed in lists.items():
         weight = weights[name]
         if method == "rrf":
-            votes[name] = [weight / (c + rank) for rank in range(1, len(listed.ids) + 1)]
+            votes[name] = {id_: weight / (c + rank) for rank, id_ in enumerate(listed.ids, 1)}
         else:
-            votes[name] = _minmax_votes(raw_scores(name, listed, 'method="minmax"'), weight)
-        for id_, vote in zip(listed.ids, votes[name], strict=True):
-            received[id_].append(vote)
-    # Plain addition of three floats would depend on the order of the legs.
-    scores = {id_: fsum(its_votes) for id_, its_votes in received.items()}
-    return Fusion(lists, weights, votes, scores, best_first(scores))
+            stretched = _minmax_votes(raw_scores(name, listed, 'method="minmax"'), weight)
+            votes[name] = dict(zip(listed.ids, stretched, strict=True))
+        shared = scores.keys() & votes[name].keys()
+        scores |= votes[name]
+        for id_ in shared:  # plain addition of three floats would depend on the order of the legs
+            scores[id_] = fsum([leg.get(id_, 0) for leg in votes.values()])
+    return Fusion(lists, weights, votes, scores)
 
 
-def best_first(scores: Mapping[str, float]) -> list[str]:
-    """The ids by falling score, and by rising id among equals."""
-    return sorted(sorted(scores), key=scores.__getitem__, reverse=True)
+def best_first(ids: Iterable[str], scores: Iterable[float]) -> tuple[list[str], list[float]]:
+    """Ids and their scores, by falling score, and by rising id among equals."""
+    pairs = sorted(zip(map(neg, scores), ids, strict=True))
+    return [id_ for _, id_ in pairs], [-score for score, _ in pairs]
 
 
 def fuse(

@@ -13,7 +13,8 @@ from contextvars import ContextVar
 from time import perf_counter, process_time, thread_time
 from weakref import WeakValueDictionary
 
-FEWEST_CALLS = min(32, (os.cpu_count() or 1) + 4)  # as many as asyncio's own executor runs
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+FEWEST_CALLS = min(32, CORES + 4)  # as many as asyncio's own executor runs
 MOST_CALLS = 128
 TICK, _STUCK_SECONDS = 0.01, 1.0
 
@@ -89,3 +90,14 @@ def idle_test(seconds: float) -> Callable[[], bool]:
         return on_time and process_time() - thread_time() - used < seconds / 2
 
     return was_idle
+
+
+def parallel_test() -> Callable[[], bool]:
+    """A test of whether the process has since used well over one core, or under half of one."""
+    started, used = perf_counter(), process_time()
+
+    def is_parallel() -> bool:
+        seconds, computed = perf_counter() - started, process_time() - used
+        return not seconds / 2 < computed < 1.25 * seconds - TICK
+
+    return is_parallel

@@ -15,7 +15,7 @@ from hybrid_rrf.core.capabilities import Local
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.errors import FilterError, leg_failure
 from hybrid_rrf.core.filters import NOTHING
-from hybrid_rrf.core.fusion import Fusion, RankedList
+from hybrid_rrf.core.fusion import Fused, Fusion, RankedList
 from hybrid_rrf.core.legs import Leg, Ranking, Remote, Request, widen
 from hybrid_rrf.core.pairing import Identified, agree, identify
 from hybrid_rrf.core.plan import Plan
@@ -51,6 +51,7 @@ class Candidates:
     rankings: Mapping[str, Ranking]
     fusion: Fusion
     notes: list[str]  # on the weights
+    best: list[Fused]
     copies: dict[str, list[Chunk]]
 
 
@@ -86,15 +87,17 @@ def search(
         vote = _rerank(plan, query, found)
         notes += _failure_notes(plan, vote)
         found.fusion, _ = plan.fuse({**found.fusion.lists, **vote.values})
+        found.best = found.fusion.top(k)
         seconds |= vote.seconds
     notes += [f"{name}: {note}" for name, ranking in rankings.items() for note in ranking.notes]
     notes += found.notes
 
     def pool() -> list[Hit]:
-        copies = load(found.fusion.top(), found.rankings, scope.filters)
-        return _hits(plan, replace(found, copies=copies), None, notes)
+        every = found.fusion.top()
+        copies = load(every, found.rankings, scope.filters)
+        return _hits(plan, replace(found, best=every, copies=copies), notes)
 
-    hits, unnamed = _hits(plan, found, k, notes), found.identified.unnamed
+    hits, unnamed = _hits(plan, found, notes), found.identified.unnamed
     return SearchResult(
         query, hits, scope.filter, found.fusion, plan.rule, seconds, notes, unnamed, pool
     )
@@ -230,19 +233,20 @@ def _candidates(
             lists = with_evidence(query, lists, partial(first_text, rankings))
         fusion, notes = plan.fuse(lists)
         best = fusion.top(count)
-        found = Candidates(identified, rankings, fusion, notes, load(best, rankings, scope.filters))
-        if len(found.copies) == len(best) and not _twins(plan, found):
+        copies = load(best, rankings, scope.filters)
+        found = Candidates(identified, rankings, fusion, notes, best, copies)
+        if len(copies) == len(best) and not _twins(plan, found):
             break
     return found
 
 
 def _twins(plan: Plan, found: Candidates) -> dict[str, str]:
     """For each loaded id, another that looks like the same chunk and that no leg tells from it."""
-    by_text, twins = defaultdict(list), dict[str, str]()
+    if len({copies[0].text for copies in found.copies.values()}) == len(found.copies):
+        return {}
+    by_text, twins = defaultdict(list), {}
     for id_, copies in found.copies.items():
         by_text[copies[0].text].append(id_)
-    if len(by_text) == len(found.copies):
-        return twins
     legs = [set(ranking.ids) for ranking in found.rankings.values()]
     for ids in by_text.values():
         for first, second in combinations(ids, 2):
@@ -253,16 +257,18 @@ def _twins(plan: Plan, found: Candidates) -> dict[str, str]:
     return twins
 
 
-def _hits(plan: Plan, found: Candidates, count: int | None, notes: list[str]) -> list[Hit]:
+def _hits(plan: Plan, found: Candidates, notes: list[str]) -> list[Hit]:
     hits, twins, rule = [], _twins(plan, found), plan.rule
-    for fused in found.fusion.top(count):
+    for fused in found.best:
         if copies := found.copies.get(fused.id):
-            conditions = {
-                _PAIRED: fused.id in found.identified.paired,
-                _AMBIGUOUS: fused.id in found.identified.ambiguous,
-                _TEXTS_DIFFER: any(copy.text != copies[0].text for copy in copies),
-            }
-            own = [note for note, holds in conditions.items() if holds]
-            own += [_APART.format(twins[fused.id])] if fused.id in twins else []
-            hits.append(annotate(fused, fullest(copies), found.fusion, rule, notes + own))
+            own = list(notes)
+            if fused.id in found.identified.paired:
+                own.append(_PAIRED)
+            if fused.id in found.identified.ambiguous:
+                own.append(_AMBIGUOUS)
+            if len({copy.text for copy in copies}) > 1:
+                own.append(_TEXTS_DIFFER)
+            if fused.id in twins:
+                own.append(_APART.format(twins[fused.id]))
+            hits.append(annotate(fused, fullest(copies), found.fusion, rule, own))
     return hits

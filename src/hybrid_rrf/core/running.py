@@ -9,11 +9,12 @@ from threading import Event
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
-from hybrid_rrf.core.pacing import TICK, idle_test
+from hybrid_rrf.core.pacing import CORES, TICK, idle_test, parallel_test
 from hybrid_rrf.core.threads import ForkSafeLock, Job
 
 T = TypeVar("T")
 _once = ContextVar[dict[object, Any]]("values of one search")
+_searches: set[int] = set()  # those that are under way
 BATCH_CONCURRENCY, _LONGEST_TICK = 16, 0.2
 _MOST_LATE_CALLS, _SHORTEST_PAUSE = 16, 0.5
 
@@ -74,10 +75,12 @@ _late_calls = _LateCalls()
 def run_all(tasks: Mapping[str, Task[T]], timeout: float | None) -> Outcome[T]:
     """Run tasks at the same time. One that misses the timeout fails with a `TimeoutError`."""
     jobs = {name: Job(partial(_timed, task.work)) for name, task in tasks.items()}
-    outcome = Outcome[T]()
+    outcome: Outcome[T] = Outcome()
     if timeout is None:
-        # With no deadline to watch, this thread does one task, and all that only compute.
-        on_threads = [name for name, task in tasks.items() if not task.only_computes][:-1]
+        # With no deadline to watch, this thread does one task. Those that only compute gain from
+        # a thread only while a core is free and another task waits, or works without the GIL.
+        waiting = [name for name, task in tasks.items() if not task.only_computes]
+        on_threads = list(tasks if waiting and 2 * len(_searches) <= CORES else waiting)[:-1]
         for name in on_threads:
             jobs[name].start()
         for name, job in jobs.items():
@@ -99,6 +102,7 @@ def _run_until(
 ) -> dict[str, BaseException]:
     """Start the jobs and wait for them. Gives an error for each that has not ended in time."""
     end, failures = perf_counter() + timeout, dict[str, BaseException]()
+    cancel = {name: job.canceller() for name, job in jobs.items()}
     for name, job in jobs.items():
         if _late_calls.admit(job, tasks[name].owner):
             job.start()
@@ -108,7 +112,7 @@ def _run_until(
         in_time = jobs[name].wait(end - perf_counter())
         _late_calls.record(jobs[name], tasks[name].owner, in_time)
         if not in_time:
-            jobs[name].give_up()
+            cancel[name]()
             failures[name] = TimeoutError(f"no answer within the timeout of {timeout} s")
     return failures
 
@@ -118,20 +122,26 @@ def run_batch(calls: Sequence[Callable[[], T]], most_threads: int | None = None)
     results: dict[int, T] = {}
     todo, all_started = iter(list(enumerate(calls))), Event()
 
-    def work() -> None:
+    def work(goes_on: Callable[[], bool] = lambda: True) -> None:
         try:
             for position, call in todo:
                 results[position] = copy_context().run(call)
-        finally:
-            list(todo)  # after a failure, no thread starts another call
+                if not goes_on():
+                    return
+        except BaseException:
+            list(todo)  # no thread starts another call
             all_started.set()
+            raise
+        all_started.set()
 
     def add_threads() -> list[Job[None]]:
-        helpers: list[Job[None]] = []
+        most = min(most_threads or BATCH_CONCURRENCY, len(calls)) - 1
+        # A store that computes outside the GIL can use a second core. This thread finds out.
+        helpers = [Job(partial(work, parallel_test())).start()] if most and CORES > 1 else []
         tick, was_idle = TICK, idle_test(TICK)
         while not all_started.wait(tick):
             if was_idle():
-                room = min(most_threads or BATCH_CONCURRENCY, len(calls)) - 1 - len(helpers)
+                room = most - len(helpers)
                 helpers += [Job(work).start() for _ in range(min(room, len(helpers) + 3))]
             else:  # each look takes the GIL from the thread that works
                 tick = min(2 * tick, _LONGEST_TICK)
@@ -149,9 +159,11 @@ def run_batch(calls: Sequence[Callable[[], T]], most_threads: int | None = None)
 def one_search() -> Iterator[None]:
     """The span within which `once` remembers. The legs' threads inherit it."""
     token = _once.set({})
+    _searches.add(id(token))
     try:
         yield
     finally:
+        _searches.remove(id(token))
         _once.reset(token)
 
 

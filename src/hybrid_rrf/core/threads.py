@@ -30,9 +30,7 @@ class Job(Generic[T]):
     """A function call that runs in a copy of the caller's context."""
 
     def __init__(self, work: Callable[[], T]) -> None:
-        self._work = work
-        self._context, self._given_up = contextvars.copy_context(), Future[None]()
-        self._context.run(_given_up.set, (*_given_up.get(), self._given_up))
+        self._work, self._context = work, contextvars.copy_context()
         self._running = threading.Lock()
         self._running.acquire()
         self._error: BaseException | None = None
@@ -42,9 +40,11 @@ class Job(Generic[T]):
         _pool.add(self)
         return self
 
-    def give_up(self) -> None:
-        """Cancel the coroutines that the job waits for. Blocking code cannot be stopped."""
-        self._given_up.cancel()
+    def canceller(self) -> Callable[[], object]:
+        """Before the start: a function that cancels the coroutines for which the job then waits."""
+        given_up = Future[None]()
+        self._context.run(_given_up.set, (*_given_up.get(), given_up))
+        return given_up.cancel
 
     def run(self) -> None:
         """Do the job on this thread."""

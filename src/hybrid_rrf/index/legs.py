@@ -1,11 +1,12 @@
 """An index's two legs. They are the same for every store."""
 
-import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, Self
+
+import numpy as np
 
 from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.capabilities import Local, Refreshes, Scans
@@ -20,10 +21,13 @@ from hybrid_rrf.index.mirror import MirrorView
 from hybrid_rrf.index.model_check import ModelCheck
 from hybrid_rrf.index.records import as_vector
 from hybrid_rrf.index.searched_text import searched_text
+from hybrid_rrf.index.snapshot import Snapshot
 from hybrid_rrf.index.store import Store, View
 from hybrid_rrf.index.trust import Literacy
 from hybrid_rrf.lexical.analysis import script_of
 from hybrid_rrf.lexical.order import exact_first
+
+_QUERIES_A_SCAN = 32
 
 
 class IndexLeg(Leg, Local, Scans):
@@ -68,7 +72,8 @@ class LexicalLeg(IndexLeg, Refreshes):
 
         def bm25(request: Request) -> Ranking:
             ranking, held = view.lexical(query.terms, request)
-            return replace(ranking, confidence=keyword_confidence(query.terms, held))
+            ranking.confidence = keyword_confidence(query.terms, held)
+            return ranking
 
         ranking = exact_first(bm25, query, request, self._text_of)
         return view.from_database(ranking) if isinstance(view, MirrorView) else ranking
@@ -85,28 +90,56 @@ class SemanticLeg(IndexLeg):
     def __init__(self, store: Store, embedder: Embedder, model_check: ModelCheck) -> None:
         super().__init__(store)
         self.embedder, self.model_check = embedder, model_check
-        self._literacy = Literacy(store)
-        self._batch_vectors: Mapping[str, Array] = {}
+        self.literacy = Literacy(store)
 
     def search(self, request: Request) -> Ranking:
         if not request.query.strip() and getattr(request.bundle, "embedding", None) is None:
             return Ranking.of([], [])
         vector = once((self, request.query), lambda: request.vector(self.embed))
         view = self._view()
-        ranking = view.semantic(as_vector(vector, "the query"), request)
-        return replace(ranking, confidence=self._literacy.trust(script_of(request.query), view))
+        ranking = self._nearest(view, as_vector(vector, "the query"), request)
+        ranking.confidence = self.literacy.trust(script_of(request.query), view)
+        return ranking
 
     def only_computes(self) -> bool:
-        return bool(self._batch_vectors) and super().only_computes()  # embedding may be remote
+        return False  # embedding may be remote
 
     def for_batch(self, queries: Sequence[str]) -> Leg:
         self.model_check.check_stored(self.embedder)
-        leg, vectors = copy.copy(self), self.embedder.queries(queries)
-        leg._batch_vectors = dict(zip(queries, vectors or (), strict=False))
-        return leg
+        vectors = self.embedder.queries(queries)
+        return _BatchLeg(self, dict(zip(queries, vectors, strict=True))) if vectors else self
 
     def embed(self, text: str) -> Array:
         """A query's vector, by the model that made the store's."""
         self.model_check.check_stored(self.embedder)
-        vector = self._batch_vectors.get(text)
-        return self.embedder.query(text) if vector is None else vector
+        return self.embedder.query(text)
+
+    def _nearest(self, view: View, vector: Array, request: Request) -> Ranking:
+        return view.semantic(vector, request)
+
+
+class _BatchLeg(SemanticLeg):
+    """The leg during one batch, whose queries are embedded already and can share scans."""
+
+    def __init__(self, leg: SemanticLeg, vectors: dict[str, Array]) -> None:
+        vars(self).update(vars(leg))
+        self._vectors, self._queries, self._scanned = vectors, list(vectors), 0
+        self._positions = {query: at for at, query in enumerate(vectors)}
+        self._ready: dict[tuple[View, Request], Ranking] = {}
+
+    def only_computes(self) -> bool:
+        return isinstance(self.store, MemoryStore)
+
+    def embed(self, text: str) -> Array:
+        return self._vectors[text] if text in self._vectors else super().embed(text)
+
+    def _nearest(self, view: View, vector: Array, request: Request) -> Ranking:
+        """What was found ahead of time holds only for the same snapshot, depth and filter."""
+        ready, first = self._ready, self._positions.get(request.query, -1)
+        if first >= self._scanned and isinstance(view, Snapshot):
+            self._scanned = first + _QUERIES_A_SCAN
+            queries = self._queries[first : first + _QUERIES_A_SCAN]
+            rankings = view.semantic_batch(np.array(list(map(self.embed, queries))), request)
+            keys = [(view, replace(request, query=query)) for query in queries]
+            ready = self._ready = dict(zip(keys, rankings, strict=True))
+        return ready.pop((view, request), None) or view.semantic(vector, request)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
+from hybrid_rrf.core.pacing import CORES
 from hybrid_rrf.core.threads import ForkSafeLock, Job
 
 DEFAULT_MODEL = "all-MiniLM-L6-v2"
@@ -137,16 +138,11 @@ def _on_every_core(embed: Callable[[str], Any], texts: Sequence[str]) -> list[An
         finally:
             list(waiting)  # on an error or Ctrl-C, the other threads stop too
 
-    helpers = [Job(work).start() for _ in range(min(_cores(), len(texts)) - 1)]
+    helpers = [Job(work).start() for _ in range(min(CORES, len(texts)) - 1)]
     work()
     for helper in helpers:
         helper.result()
     return vectors
-
-
-@cache
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache

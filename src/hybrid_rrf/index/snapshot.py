@@ -135,11 +135,15 @@ class Snapshot:
 
     def semantic(self, vector: Array, request: Request) -> Ranking:
         """The eligible chunks nearest to a vector."""
+        return self.semantic_batch(vector[None], request)[0]
+
+    def semantic_batch(self, vectors: Array, request: Request) -> list[Ranking]:
+        """`semantic` for each of several vectors, which one scan serves."""
         if self.dimension is None:
-            return Ranking.stored(self, [], [])
-        check_dimension(len(vector), self.dimension, "the query")
-        rows, scores = self.vectors.search(vector, request.depth, self.mask(request.filter))
-        return self._ranking(rows, scores, request.depth, "cosine")
+            return [Ranking.stored(self, [], []) for _ in vectors]
+        check_dimension(vectors.shape[1], self.dimension, "the query")
+        found = self.vectors.search(vectors, request.depth, self.mask(request.filter))
+        return [self._ranking(rows, scores, request.depth, "cosine") for rows, scores in found]
 
     def sample(self, term: str, count: int) -> tuple[list[str], int]:
         """Up to `count` ids, spread over the chunks that hold a term, and how many hold it."""
@@ -160,12 +164,10 @@ class Snapshot:
     def _ranking(self, rows: Array, scores: Array, depth: int, kind: str) -> Ranking:
         """The best rows, with ties by id so that the order of writes cannot show."""
         best = leaders(scores, depth)
-        ids, scores = self.table.ids_of(rows[best].tolist()), scores[best]
-        if (scores[1:] == scores[:-1]).any():
-            ids = best_first(dict(zip(ids, scores.tolist(), strict=True)))
-        return Ranking.stored(
-            self, ids[:depth], scores[:depth].tolist(), score_kind=kind, filtered=True
-        )
+        ids, ranked = self.table.ids_of(rows[best].tolist()), scores[best].tolist()
+        if len(set(ranked)) < len(ranked):
+            ids, ranked = best_first(ids, ranked)
+        return Ranking.stored(self, ids[:depth], ranked[:depth], score_kind=kind, filtered=True)
 
     def _plus(self, rows: Iterable[Row], count: int, analysed: Lexicon | None) -> "Snapshot":
         table, size, vectors = self.table, len(self.alive), self.vectors

@@ -1,8 +1,9 @@
 """Every row that a corpus has held. Snapshots share one table, and each reads its first rows."""
 
 from array import array
-from collections.abc import Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Iterator, MutableSequence, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk, Metadata
@@ -66,9 +67,9 @@ class Table:
             row = self._earlier.get(row)
         return row
 
-    def ids_of(self, rows: Iterable[int]) -> list[str]:
-        """The ids of some rows."""
-        return list(map(self.ids.__getitem__, rows))
+    def ids_of(self, rows: Sequence[int]) -> list[str]:
+        """The ids of some rows. `itemgetter` reads scattered ones several times faster."""
+        return list(itemgetter(*rows)(self.ids)) if len(rows) > 1 else [self.ids[r] for r in rows]
 
     def column(self, key: str) -> Column:
         """The index of a metadata key, made when a filter first reads that key."""

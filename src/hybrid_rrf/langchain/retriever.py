@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
@@ -23,7 +22,7 @@ from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, all_of, verdict
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.pacing import turn
-from hybrid_rrf.core.plan import Plan
+from hybrid_rrf.core.plan import Options
 from hybrid_rrf.core.running import BATCH_CONCURRENCY, run_batch
 from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.langchain import serialization
@@ -33,8 +32,7 @@ from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
 _SEARCH, _ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(NamedTuple):
     """What one call adds to a retriever's own options.
 
     It travels in the context, because LangChain drops the arguments that a subclass's
@@ -44,7 +42,7 @@ class _Call:
     retriever: object = None
     k: int | None = None
     filter: Filter | None = None
-    config: RunnableConfig = field(default_factory=RunnableConfig)
+    config: RunnableConfig | None = None
     legs: Mapping[str, Leg] | None = None  # as prepared for a batch
 
 
@@ -84,16 +82,6 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         options, rest = split_options(serialization.load_arguments(arguments))
         super().__init__(retrievers=serialization.load_legs(retrievers), **rest)  # type: ignore[call-arg]
         self._take_options(options)
-
-    @property
-    def plan(self) -> Plan:
-        """The legs and the options as they are now, narrowed by the call that is under way."""
-        plan, call = super().plan, self._current_call()
-        if call.k is None and call.filter is None:
-            return plan
-        k = plan.options.k if call.k is None else call.k
-        where = all_of(parse_filter(self.filter), call.filter)
-        return Plan(plan.legs, replace(plan.options, k=k, filter=where))
 
     @classmethod
     def from_documents(
@@ -229,6 +217,13 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
             or ("rrf_id" not in document.metadata and verdict(where, document.metadata) is None)
         ]
 
+    def _options(self) -> Options:
+        """The options as they are now, narrowed by the call that is under way."""
+        options, call = super()._options(), self._current_call()
+        options.k = options.k if call.k is None else call.k
+        options.filter = all_of(parse_filter(options.filter), call.filter)
+        return options
+
     def _legs(self) -> Mapping[str, Leg]:
         return self._current_call().legs or self._adapted.of(self.retrievers)
 
@@ -243,7 +238,7 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
 
     @contextmanager
     def _within(self, **changes: Any) -> Iterator[None]:
-        token = _call.set(replace(self._current_call(), **changes))
+        token = _call.set(self._current_call()._replace(**changes))
         try:
             yield
         finally:
@@ -260,15 +255,14 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         if not self._expects_other_args:
             _refuse(arguments.keys() - {"k", "filter"})
         narrowed = all_of(self._current_call().filter, where)
-        with self._within(k=arguments.get("k"), filter=narrowed, config=config or {}):
+        with self._within(k=arguments.get("k"), filter=narrowed, config=config):
             yield self._declared(arguments, method) | run_id
 
     def _declared(self, arguments: Mapping[str, Any], method: str) -> dict[str, Any]:
         """`k` and `filter` hold without being passed, so only a subclass that asks gets them."""
-        declared = parameters(self, method)
+        is_ours = is_stock(self, __name__, _SEARCH, _ASYNC_SEARCH)
+        declared = {} if is_ours else parameters(self, method)
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
-        if is_stock(self, __name__, _SEARCH, _ASYNC_SEARCH):
-            takes_all = False
         return {
             name: value
             for name, value in arguments.items()

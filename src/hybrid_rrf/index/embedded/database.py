@@ -67,8 +67,8 @@ def stamp(folder: Path, writable: bool) -> tuple[object, ...]:
 
     That happens when a backup is copied over it, or when it was opened read-only with no log.
     """
-    file = os.stat(os.path.join(folder, FILE_NAME))
-    has_log = writable or os.path.exists(os.path.join(folder, _LOG_INDEX_NAME))
+    file = os.stat(f"{folder}/{FILE_NAME}")
+    has_log = writable or (folder / _LOG_INDEX_NAME).exists()
     return file.st_ino, file.st_size, file.st_mtime_ns, has_log
 
 

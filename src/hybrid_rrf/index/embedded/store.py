@@ -178,7 +178,9 @@ class LocalStore(MemoryStore):
         if removed is None:
             living = tables.numbers(connection)
             new = living[~np.isin(living, held[base.alive])]
-            removed = base.table.ids_of(np.flatnonzero(base.alive & ~np.isin(held, living)))
+            removed = base.table.ids_of(
+                np.flatnonzero(base.alive & ~np.isin(held, living)).tolist()
+            )
         else:
             new = tables.numbers_after(connection, self._seen)
         restored = len(new) and len(held) and new[0] <= held[-1]
