@@ -18,12 +18,15 @@ from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_text_splitters import CharacterTextSplitter
 from llama_index.core import StorageContext, VectorStoreIndex
+from llama_index.core.llms import MockLLM
+from llama_index.core.query_engine import RetrieverQueryEngine
+from llama_index.core.tools import RetrieverTool
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters, SimpleVectorStore
 from store_suite import nodes_of
 from support import Fixed, P, WordEmbedding, WordEmbeddings, fixed, ids, notes
 
 from hybrid_rrf import FilterError, HybridRRFRetriever
-from hybrid_rrf.adapters import as_leg
+from hybrid_rrf.adapters import as_leg, holders
 from hybrid_rrf.langchain import RankBM25Retriever
 
 MANY = [
@@ -163,6 +166,22 @@ class Source:
 def test_a_held_retrievers_filter_is_found_wherever_it_is(hold):
     filtered = in_memory(search_kwargs={"filter": lambda document: document.id == "a"})
     assert ids(beside_bm25(Holding(held=hold(filtered))).invoke("pump")) == ["a"]
+
+
+@pytest.mark.parametrize(
+    "hold", [RetrieverTool.from_defaults, partial(RetrieverQueryEngine.from_args, llm=MockLLM())]
+)
+def test_a_filter_is_found_inside_llama_indexs_tools_and_engines(hold):
+    red = MetadataFilters(filters=[MetadataFilter(key="team", value="red")])
+    result = beside_bm25(Holding(held=hold(own_store(P, filters=red)))).search("pump")
+    assert result.legs["bm25"] == ["a"]
+
+
+def test_llama_indexs_nodes_are_not_searched_for_retrievers(monkeypatch):
+    read, attributes = [], holders._attributes
+    monkeypatch.setattr(holders, "_attributes", lambda it: read.append(it) or attributes(it))
+    beside_bm25(Holding(held=nodes_of(P))).invoke("pump")
+    assert set(map(type, read)) == {Holding}
 
 
 def test_an_unrelated_k_is_left_alone():

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from langchain_core.callbacks import BaseCallbackHandler
 from support import P, ids
 
 from hybrid_rrf import HybridIndex, HybridRRFRetriever
@@ -79,3 +80,24 @@ def test_recall_on_a_large_corpus(shape, tmp_path):
                 assert set(map(int, hits)) <= set(eligible)
                 found += len(set(map(int, hits)) & set(exact))
             assert found / 2000 >= 0.98
+
+
+@pytest.mark.parametrize("count", [300, 12_000])
+def test_a_batch_answers_as_a_loop_does(count):
+    vectors = clustered(np.random.default_rng(0), count + 80, 48)
+    index = HybridIndex(None, lambda texts: vectors[[int(text or 0) for text in texts]])
+    index.upsert({"id": str(n), "text": str(n), "metadata": {"n": n % 5}} for n in range(count))
+    retriever, queries = index.as_retriever(), [str(n) for n in range(count, count + 80)]
+    queries[3:5] = "", queries[0]
+    for where in (None, {"n": 2}, {"n": {"$ne": 2}}):
+        loop = [ids(retriever.invoke(query, filter=where)) for query in queries]
+        assert list(map(ids, retriever.batch(queries, filter=where))) == loop
+
+    # The second query was scanned with the first, before the delete.
+    gone = retriever.invoke(queries[1])[0].id
+
+    class Deleting(BaseCallbackHandler):
+        def on_retriever_end(self, *_, **__):
+            index.delete([gone])
+
+    assert gone not in ids(retriever.batch(queries[:2], {"callbacks": [Deleting()]})[1])

@@ -1,12 +1,12 @@
 """Run the legs side by side, within the timeout."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from threading import Event
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, Generic, TypeVar
 
 from hybrid_rrf.core.pacing import CORES, TICK, idle_test, parallel_test
@@ -17,6 +17,7 @@ _once = ContextVar[dict[object, Any]]("values of one search")
 _searches: set[int] = set()  # those that are under way
 BATCH_CONCURRENCY, _LONGEST_TICK = 16, 0.2
 _MOST_LATE_CALLS, _SHORTEST_PAUSE = 16, 0.5
+_ITEMS_BETWEEN_PAUSES = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,6 +173,17 @@ def once(key: object, make: Callable[[], T]) -> T:
     values = _once.get({})
     value: T = values[key] if key in values else values.setdefault(key, make())
     return value
+
+
+def giving_way(items: Iterable[T]) -> Iterator[T]:
+    """The items of a long loop, with short pauses while searches are under way.
+
+    A search lets go of the GIL dozens of times, and would wait 5 ms for it after each.
+    """
+    for count, item in enumerate(items, 1):
+        if not count % _ITEMS_BETWEEN_PAUSES and _searches:
+            sleep(0)
+        yield item
 
 
 def _timed(work: Callable[[], T]) -> tuple[T, float]:

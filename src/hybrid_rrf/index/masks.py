@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_rrf.core.arrays import Array, pages
+from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Metadata
 from hybrid_rrf.core.filters import COMPARISONS, Condition, Filter, Not, instant, look_up, typed
+from hybrid_rrf.core.running import giving_way
 from hybrid_rrf.core.threads import ForkSafeLock
 from hybrid_rrf.lexical.postings import Postings, Segment, Vocabulary
 
@@ -63,15 +64,13 @@ class Column:
         """Index the first `size` rows. Only those who need rows that are missing wait."""
         if len(self.shapes) < size:
             with self._lock:
-                shapes, postings = [self.shapes], self._postings
-                rows = enumerate(self._read(len(self.shapes), size), len(self.shapes))
-                for page in pages(((row, look_up(f, self._key)) for row, f in rows), _PAGE):
-                    shapes.append(np.array([_shape_of(value) for _, value in page], np.uint8))
-                    self._holds_only_lists &= {_SINGLE, _EMPTY_STRING}.isdisjoint(
-                        shapes[-1].tolist()
-                    )
-                    postings = postings.plus([_segment(page, postings.vocabulary)])
-                self._postings, self.shapes = postings, np.concatenate(shapes)
+                for first in range(len(self.shapes), size, _PAGE):
+                    fields = giving_way(self._read(first, min(first + _PAGE, size)))
+                    values = (look_up(one, self._key) for one in fields)
+                    segment, shapes = _indexed(values, first, self._postings.vocabulary)
+                    self._holds_only_lists &= {_SINGLE, _EMPTY_STRING}.isdisjoint(shapes)
+                    self._postings = self._postings.plus([segment])
+                    self.shapes = np.append(self.shapes, np.array(shapes, np.uint8))
 
     def flags(self, condition: Condition, size: int) -> Array:
         """Whether each of the first `size` rows passes a condition on this key."""
@@ -132,15 +131,19 @@ class Column:
         return values, terms
 
 
-def _segment(values: list[tuple[int, Any]], vocabulary: Vocabulary) -> Segment:
-    terms, rows = [], []
-    for row, value in values:
+def _indexed(
+    values: Iterable[Any], first: int, vocabulary: Vocabulary
+) -> tuple[Segment, list[int]]:
+    """The postings and the shapes of the values in the rows from `first` on."""
+    terms, rows, shapes = [], [], []
+    for row, value in enumerate(values, first):
+        shapes.append(_shape_of(value))
         for member in map(typed, value if isinstance(value, list) else [value]):
             at = instant(member)
             for term in [member] if at is None else [("timestamp", member[1]), ("instant", at)]:
                 terms.append(vocabulary[term])
                 rows.append(row)
-    return Segment.counted(np.array(terms, int), np.array(rows, int))
+    return Segment.counted(np.array(terms, int), np.array(rows, int)), shapes
 
 
 def _shape_of(value: Any) -> int:

@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import Filter
+from hybrid_rrf.core.running import giving_way
 from hybrid_rrf.index.records import Row, check_dimension
 from hybrid_rrf.index.snapshot import Snapshot
 from hybrid_rrf.index.store import IndexSettings, Replacing
@@ -38,13 +39,13 @@ class MemoryStore:
         return snapshot.chunks(snapshot.select(ids, where), vectors)
 
     def write(self, chunks: list[Chunk], replacing: Replacing | None) -> None:
-        rows = [Row.of(chunk) for chunk in chunks]
+        rows = [Row.of(chunk) for chunk in giving_way(chunks)]
         with self._transaction() as before:
             if rows and rows[0].vector is not None:
                 check_dimension(len(rows[0].vector), before.dimension, f"chunk {rows[0].id!r}")
             old = replacing() if replacing else []
             removed = set(old).difference(row.id for row in rows)
-            rows = [row for row in rows if not before.holds(row)]
+            rows = [row for row in giving_way(rows) if not before.holds(row)]
             if rows or removed:
                 self._apply(rows, list(removed))
 

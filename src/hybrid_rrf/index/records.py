@@ -11,6 +11,7 @@ from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import typed
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys, to_new_chunk, with_ids
+from hybrid_rrf.core.running import giving_way
 from hybrid_rrf.core.stored_nodes import node_fields
 from hybrid_rrf.core.unicode import encodable, repaired
 
@@ -79,7 +80,7 @@ def checked(
     chunks: dict[str | None, Chunk] = {}
     staging = Staging()
     copies = (_storable(to_new_chunk(d), at, staging, store) for at, d in enumerate(documents))
-    for chunk in with_ids(copies, keys):
+    for chunk in with_ids(giving_way(copies), keys):
         first = chunks.setdefault(chunk.id, chunk)
         if first is not chunk and (
             first != chunk or not np.array_equal(first.vector, chunk.vector)

@@ -10,6 +10,7 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.core.fusion import best_first
 from hybrid_rrf.core.legs import Ranking, Request
+from hybrid_rrf.core.running import giving_way
 from hybrid_rrf.index.masks import Mask, flags_of
 from hybrid_rrf.index.records import VECTOR_TYPE, Row, check_dimension
 from hybrid_rrf.index.store import IndexSettings
@@ -73,7 +74,7 @@ class Snapshot:
         if sizes.sum(where=~new.alive) > max(sizes.sum() // 3, _TOLERATED_DEAD_BYTES):
             new = new._compacted()
         for key, column in self.table.columns.copy().items():
-            if len(column.shapes):  # or a query is indexing that key just now, and would hold us up
+            if len(column.shapes) >= len(self.alive):  # else a query is at it, and would hold us up
                 new.table.column(key).cover(len(new.alive))
         return new
 
@@ -172,7 +173,7 @@ class Snapshot:
     def _plus(self, rows: Iterable[Row], count: int, analysed: Lexicon | None) -> "Snapshot":
         table, size, vectors = self.table, len(self.alive), self.vectors
         table.truncate(size)  # drops what an interrupted change left behind
-        for page in pages(rows, _PAGE):
+        for page in pages(giving_way(rows), _PAGE):
             table.extend(page)
             if page[0].vector is not None:
                 block = np.frombuffer(b"".join([row.vector for row in page]), VECTOR_TYPE)

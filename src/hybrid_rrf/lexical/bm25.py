@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybrid_rrf.core.arrays import Array
+from hybrid_rrf.core.running import giving_way
 from hybrid_rrf.lexical.analysis import MARKS, Analyzer, words_of
 from hybrid_rrf.lexical.postings import Postings, Segment, Vocabulary, runs
 
@@ -70,7 +71,7 @@ class _Words:
         """The code of each occurrence of a term, and the position of its text."""
         numbers: list[int] = []
         ends = []
-        for text in texts:
+        for text in giving_way(texts):
             numbers += map(self.numbers.__getitem__, words_of(text))
             ends.append(len(numbers))
         new_words = islice(self.numbers, len(self._sizes), None)
@@ -88,7 +89,7 @@ class _Words:
         """The codes of the terms in some lists, and the length of each list."""
         terms: list[str] = []
         sizes = []
-        for listed in lists:
+        for listed in giving_way(lists):
             terms += listed
             sizes.append(len(listed))
         numbers = np.fromiter(map(self._vocabulary.__getitem__, terms), np.int32)

@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,13 +63,13 @@ class LocalStore(MemoryStore):
         """Give every chunk a new vector, in one transaction at the end."""
         settings = self.stored_settings() or IndexSettings()
         self.open(settings)
-        before = self.view()
+        before = self._latest()
         chunks = list(self.find())
         if embedder:
             embedder.fill(chunks, progress=True)
         settings = replace(settings, model=embedder.name if embedder else None)
         with self._writing() as writer:
-            if self.view() is not before:
+            if self._latest() is not before:
                 raise StoreError("The index changed while it was re-embedded. Run it again.")
             rows = [Row.of(chunk) for chunk in chunks]
             after = self._written(Snapshot(settings), rows, [], before.lexicon.only(before.alive))
@@ -78,6 +78,14 @@ class LocalStore(MemoryStore):
         self._model = settings.model
 
     def view(self) -> Snapshot:
+        if not database.is_announced(self.folder, self._seen):
+            return self._latest()
+        # Our snapshot lacks only a large write that has not returned yet, so no query need wait.
+        if not self._read_lock.locked():
+            Job(self._latest).start()  # if this fails, the next query that waits will too
+        return self._snapshot
+
+    def _latest(self) -> Snapshot:
         with self._read_lock, database.reported(self.folder):
             reader = self._fresh_reader()
             [(version,)] = database.when_free(reader, "PRAGMA data_version")
@@ -99,8 +107,8 @@ class LocalStore(MemoryStore):
     @contextmanager
     def _transaction(self) -> Iterator[Snapshot]:
         with self._writing():
-            yield self.view()
-        self.view()
+            yield self._latest()
+        self._latest()
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
@@ -111,13 +119,9 @@ class LocalStore(MemoryStore):
                     "allow writing to the folder and its files, or work on a copy."
                 )
             # A connection of its own, as an old one may hold pages from before a restore.
-            with closing(database.connect(self.folder)) as self._writer:
-                self._writer.execute("PRAGMA cache_size = -32768")  # room for the index on ids
-                self._writer.execute("PRAGMA busy_timeout = 50")  # how long to wait for readers
-                with database.transaction(self._writer, write=True):
-                    yield self._writer
-                with suppress(sqlite3.OperationalError):  # a full disk; the commit stands
-                    database.empty_log(self._writer)
+            self._writer = database.connect(self.folder)
+            with closing(self._writer), database.write(self._writer, self.folder):
+                yield self._writer
 
     def _apply(self, rows: list[Row], removed: list[str]) -> None:
         self._prepare(self._written(self._snapshot, rows, removed))
@@ -141,7 +145,7 @@ class LocalStore(MemoryStore):
 
     def _prepare(self, snapshot: Snapshot) -> None:
         self._save_cache(snapshot)
-        self._prepared = tables.state(self._writer).last, snapshot
+        self._prepared = tables.last_number(self._writer), snapshot
 
     def _fresh_reader(self) -> sqlite3.Connection:
         """A connection that holds no page from before the file last changed."""

@@ -54,6 +54,12 @@ def state(database: Connection) -> State:
         raise DatabaseError(f"its settings cannot be read ({error})") from error
 
 
+def last_number(database: Connection) -> int:
+    """The number that the latest write ended on."""
+    [(last,)] = database.execute("SELECT last FROM state")
+    return int(last)
+
+
 def numbers(database: Connection) -> Array:
     """The numbers of all the rows, rising. They are read from the index on ids, which is small."""
     [(listed,)] = database.execute("SELECT group_concat(number) FROM chunks")
@@ -100,8 +106,7 @@ def rows(database: Connection, wanted: Array) -> Iterator[Row]:
 
 def take_numbers(database: Connection, count: int) -> int:
     """Numbers follow the clock, so a file restored from a backup never uses one again."""
-    [(last,)] = database.execute("SELECT last FROM state")
-    first: int = max(last + 1, time.time_ns())
+    first = max(last_number(database) + 1, time.time_ns())
     database.execute("UPDATE state SET last = ?", [first + count])
     return first
 
