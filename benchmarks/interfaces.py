@@ -1,135 +1,121 @@
-"""Every way to call us, on a small and a whole corpus: interfaces.py BEIR_FOLDER"""
+"""Every way to call us, on indexes and on a user's store of several sizes: interfaces.py FOLDER"""
 
 import asyncio
-import json
-import os
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
+from itertools import count
 
 import data
 import numpy as np
-import systems
+import speed
 from llama_index.core.vector_stores import VectorStoreQuery
+from store_setups import langchain_faiss
 from timing import apart, latency, seconds
 
 from hybrid_rrf import HybridIndex, evaluate, tune
 
+QUERIES, BUDGET = 200, 2
 REOPEN = """
-import sys, time
-started = time.perf_counter()
+import sys
 from hybrid_rrf import HybridIndex
 def embed(texts): return [[1.0] * 384]
 HybridIndex(sys.argv[1], embed, check_model=False).search("network device driver")
-print(time.perf_counter() - started)
 """
 
 
-def typical(work, runs=5):
+def typical(work, runs=3):
     return np.median([seconds(work) for _ in range(runs)]) * 1000
 
 
-def python(*arguments, **environment):
-    return subprocess.check_output([sys.executable, *arguments], env=os.environ | environment)
+def python(*arguments):
+    return partial(subprocess.check_output, [sys.executable, *arguments])
 
 
 def calls(index, corpus):
     langchain, llama = index.as_retriever(), index.as_llama_index_retriever()
     store, nodes = index.as_vector_store(), index.as_llama_index_vector_store()
     reranked = index.as_retriever(rerank=lambda query, texts: list(map(len, texts)))
+    queries, fresh = corpus.queries[:QUERIES], count()
+
+    def node_query(query):
+        return VectorStoreQuery(query_str=query, similarity_top_k=10)
+
+    for query in corpus.queries[QUERIES:]:  # so that the first row has no colder a start
+        index.search(query)
     with asyncio.Runner() as runner:
-        loop = runner.get_loop().run_until_complete
-        for length, queries in (("short", corpus.queries[:500]), ("paragraph", corpus.texts[:500])):
-            for name, search in {
-                "`index.search`": index.search,
-                "LangChain `invoke`": langchain.invoke,
-                "LangChain `ainvoke`": lambda query: loop(langchain.ainvoke(query)),
-                "LlamaIndex `retrieve`": llama.retrieve,
-                "LlamaIndex `aretrieve`": lambda query: loop(llama.aretrieve(query)),
-                "LangChain vector store": store.similarity_search,
-                "LlamaIndex vector store": lambda query: nodes.query(
-                    VectorStoreQuery(query_str=query, similarity_top_k=10)
-                ),
-                "`invoke`, with a reranker that costs nothing": reranked.invoke,
-            }.items():
-                yield f"{name}, {length}", latency(search, queries)[0]
-            yield f"`batch`, a query, {length}", typical(partial(langchain.batch, queries), 3) / 500
-            yield (
-                f"`abatch`, a query, {length}",
-                typical(lambda q=queries: loop(langchain.abatch(q)), 3) / 500,
-            )
-    fresh = iter(range(10**6))
-    yield (
-        "`invoke`, a new filter each time",
-        latency(
-            lambda query: langchain.invoke(
+        run = runner.get_loop().run_until_complete
+        for name, search in {
+            "`index.search`": index.search,
+            "LangChain `invoke`": langchain.invoke,
+            "LangChain `ainvoke`": lambda query: run(langchain.ainvoke(query)),
+            "LlamaIndex `retrieve`": llama.retrieve,
+            "LlamaIndex `aretrieve`": lambda query: run(llama.aretrieve(query)),
+            "vector store: `similarity_search`": store.similarity_search,
+            "vector store: `asimilarity_search`": lambda q: run(store.asimilarity_search(q)),
+            "vector store: `query`": lambda query: nodes.query(node_query(query)),
+            "vector store: `aquery`": lambda query: run(nodes.aquery(node_query(query))),
+            "`invoke`, with a reranker that costs nothing": reranked.invoke,
+            "`invoke`, with a new filter each time": lambda query: langchain.invoke(
                 query, filter={"thousandth": {"$gte": f"m{next(fresh)}"}}
             ),
-            corpus.queries,
-        )[0],
-    )
-    yield from threads("vectors given", langchain.invoke, corpus.queries)
+        }.items():
+            yield name, latency(search, queries, BUDGET)[0]
+        yield "`invoke`, a paragraph", latency(langchain.invoke, corpus.texts[:QUERIES], BUDGET)[0]
+        for name, work in {
+            "a loop of `invoke`": lambda: list(map(langchain.invoke, queries)),
+            "`batch`": lambda: langchain.batch(queries),
+            "`abatch`": lambda: run(langchain.abatch(queries)),
+            "`invoke` on two threads": lambda: list(
+                ThreadPoolExecutor(2).map(langchain.invoke, queries)
+            ),
+        }.items():
+            yield f"{name}, mean of a query", typical(work) / QUERIES
 
 
-def threads(name, search, queries):
-    for count, label in ((1, "one thread"), (2, "two threads")):
-        with ThreadPoolExecutor(count) as pool:
-            parts = [queries[start::count] for start in range(count)]
-            work = partial(pool.map, lambda part: [len(search(query)) for query in part], parts)
-            yield (
-                f"a query, {label}, {name}",
-                typical(lambda w=work: list(w()), 3) / len(queries),
-            )
+def on_an_index(source, size, times):
+    corpus = speed.load(source, size, times)
+    with tempfile.TemporaryDirectory() as folder:
+        with HybridIndex(folder, check_model=False) as writer:  # the command then knows the model
+            writer.upsert(r | {"vector": corpus.vector_of[r["text"]]} for r in corpus.records())
+        del writer
+        index = HybridIndex(folder, corpus.embed, check_model=False)
+        taken = dict(calls(index, corpus))
 
-
-def measure(source, size):
-    corpus, times = data.load(source, size), {}
-    with tempfile.TemporaryDirectory() as scratch:
-        index = systems.our_index(corpus, Path(scratch, "index"))
-        times |= calls(index, corpus)
-        reopenings = [float(python("-c", REOPEN, Path(scratch, "index"))) for _ in range(5)]
-        times["import, reopen and first answer"] = np.median(reopenings) * 1000
-
-        labels = [{"query": corpus.texts[n], "relevant": [corpus.ids[n]]} for n in range(300)]
+        labels = [{"query": corpus.texts[n], "relevant": [corpus.ids[n]]} for n in range(100)]
         evaluate(index, labels[:5])
-        times["`evaluate`, 300 paragraph queries"] = typical(partial(evaluate, index, labels), 1)
-        times["`tune`, the same"] = typical(partial(tune, index, labels), 1)
+        taken["`evaluate`, 100 paragraphs"] = typical(partial(evaluate, index, labels), 1)
+        taken["`tune`, the same"] = typical(partial(tune, index, labels), 1)
+        taken["a new process opens it and answers"] = typical(python("-c", REOPEN, folder), 1)
+        command = python("-m", "hybrid_rrf", "search", folder, "network device driver", "--json")
+        taken["`hybrid-rrf search`, with the model"] = typical(command, 1)
 
         def write_and_read(query):
             index.upsert([{"id": corpus.ids[0], "text": query}])
             index.search(query)
 
-        times["one upsert and a query"] = latency(write_and_read, corpus.queries[:200])[0]
+        taken["one upsert and a query"] = latency(write_and_read, corpus.queries, BUDGET)[0]
+    return f"index of {len(corpus.ids):,}", taken
 
-        real = HybridIndex(Path(scratch, "real"))
-        real.upsert(row | {"vector": corpus.vector_of[row["text"]]} for row in corpus.records())
-        times |= threads("with the model", real.as_retriever().invoke, corpus.queries)
-        times["`batch`, a query, with the model"] = typical(
-            partial(real.as_retriever().batch, corpus.queries), 3
-        ) / len(corpus.queries)
-        command = (
-            "-m",
-            "hybrid_rrf",
-            "search",
-            Path(scratch, "real"),
-            "network device driver",
-            "--json",
-        )
-        times["`hybrid-rrf search INDEX`, cold, with the model"] = typical(
-            lambda: json.loads(python(*command))
-        )
-    times["`hybrid-rrf --help`"] = typical(partial(python, "-m", "hybrid_rrf", "--help"))
-    times["`python -c 'import hybrid_rrf'`"] = typical(partial(python, "-c", "import hybrid_rrf"))
-    return len(corpus.ids), times
+
+def on_a_store(source, size):
+    corpus = data.load(source, size)
+    store, _ = langchain_faiss(corpus, None)
+    return f"FAISS of {size:,}", dict(calls(HybridIndex.from_vector_store(store), corpus))
+
+
+def shown(time):
+    return "-" if time is None else f"{time:,.{1 if time < 100 else 0}f}"
 
 
 if __name__ == "__main__":
-    columns = dict(apart(measure, sys.argv[1], size) for size in (500, None))
-    rows = [
-        [name, *(f"{times[name]:,.{2 if times[name] < 10 else 0}f}" for times in columns.values())]
-        for name in columns[500]
-    ]
-    data.print_table(["median, ms", *(f"{size:,} chunks" for size in columns)], rows)
+    [source] = sys.argv[1:]
+    columns = dict(apart(on_an_index, source, *size) for size in ((500, 1), (None, 1), (None, 10)))
+    columns |= (apart(on_a_store, source, size) for size in (5000, 50_000))
+    names = next(iter(columns.values()))
+    rows = [[name, *(shown(taken.get(name)) for taken in columns.values())] for name in names]
+    data.print_table(["ms", *columns], rows)
+    print(f"hybrid-rrf --help: {typical(python('-m', 'hybrid_rrf', '--help'), 5):.0f} ms")
+    print(f"import hybrid_rrf: {typical(python('-c', 'import hybrid_rrf'), 5):.0f} ms")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import partial
-from threading import Event
+from threading import Event, Lock
 from time import perf_counter, sleep
 from typing import Any, Generic, TypeVar
 
@@ -171,7 +171,8 @@ def one_search() -> Iterator[None]:
 def once(key: object, make: Callable[[], T]) -> T:
     """One value for the whole search, such as the query's vector or the state of a store."""
     values = _once.get({})
-    value: T = values[key] if key in values else values.setdefault(key, make())
+    with values.setdefault((key, Lock), Lock()):  # a leg that asks meanwhile waits for it
+        value: T = values[key] if key in values else values.setdefault(key, make())
     return value
 
 
