@@ -14,7 +14,7 @@ from hybrid_rrf.backends.pushdown import is_sendable
 from hybrid_rrf.core.arrays import Array, pages
 from hybrid_rrf.core.chunks import Chunk, Metadata
 from hybrid_rrf.core.filters import COMPARISONS, Condition, Filter, conditions_of
-from hybrid_rrf.core.legs import Ranking, Remote
+from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.memo import memo, recent
 from hybrid_rrf.core.stored_nodes import OVERWRITTEN_KEYS, from_flat, to_flat
 from hybrid_rrf.core.translation import Dialect, join_dictionaries, joined, translate
@@ -75,7 +75,7 @@ class ChromaBackend(Backend):
                 passing = [id_ for rows in self._read(None, [], where) for id_ in rows["ids"]]
                 if not (ids and set(passing) <= set(ids)):
                     return self.nearest_among(vector, count, passing)
-            return self._ranking(ids, scores.tolist())
+            return self.ranking_by_id(ids, scores.tolist())
 
         return self._within_limits(search)
 
@@ -84,7 +84,7 @@ class ChromaBackend(Backend):
         for rows in self._read(ids, ["embeddings"]):
             found += rows["ids"]
             scores += self.metric.scores(np.asarray(rows["embeddings"]), vector).tolist()
-        return self._ranking(found, scores).first(count)
+        return self.ranking_by_id(found, scores).first(count)
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         return self._chunks(ids, None, vectors)
@@ -140,11 +140,6 @@ class ChromaBackend(Backend):
         index = configuration.get("hnsw") or configuration.get("spann") or {}
         metadata = self._collection.metadata or {}
         return _SPACES[index.get("space") or metadata.get("hnsw:space", "l2")]
-
-    def _ranking(self, ids: Sequence[str], scores: Sequence[float]) -> Ranking:
-        order = sorted(range(len(ids)), key=lambda at: (-scores[at], ids[at]))
-        ids, scores = [ids[at] for at in order], [scores[at] for at in order]
-        return Ranking.stored(Remote(self.get), ids, scores, score_kind=self.metric.name)
 
     def _within_limits(self, request: Callable[[Limits], T]) -> T:
         known = memo(self._store)

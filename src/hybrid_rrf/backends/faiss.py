@@ -11,7 +11,7 @@ from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backe
 from hybrid_rrf.core.arrays import Array, unit
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.filters import Filter, passes
-from hybrid_rrf.core.legs import Ranking, Remote
+from hybrid_rrf.core.legs import Ranking
 
 _OVERFETCH = 8  # under a filter: one deep search costs FAISS much less than two shallow ones
 _METRICS = {faiss.METRIC_L2: EUCLIDEAN, faiss.METRIC_INNER_PRODUCT: INNER_PRODUCT}
@@ -61,9 +61,7 @@ class FaissBackend(Backend):
             if asked == index.ntotal:  # a graph may have rows that no search reaches
                 return self.nearest_among(vector, count, list(filter(test, self._number_rows())))
             asked = min(math.ceil(1.5 * asked * count / max(len(found), 1)), index.ntotal)
-        ids = sorted(found, key=lambda id_: (-found[id_], id_))
-        scores, kind = [found[id_] for id_ in ids], self.metric.name
-        return Ranking.stored(Remote(self.get), ids, scores, score_kind=kind, filtered=True)
+        return self.ranking_by_id(found, found.values(), filtered=True)
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         rows, is_current = self._rows(), False

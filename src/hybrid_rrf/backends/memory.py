@@ -11,7 +11,7 @@ from hybrid_rrf.backends.protocol import COSINE, Backend, Metric
 from hybrid_rrf.core.arrays import Array, leaders
 from hybrid_rrf.core.chunks import Chunk, Metadata, to_chunk
 from hybrid_rrf.core.filters import Filter, keys_of, passes
-from hybrid_rrf.core.legs import Ranking, Remote
+from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.stored_nodes import OVERWRITTEN_KEYS
 from hybrid_rrf.core.translation import Dialect
 
@@ -45,14 +45,8 @@ class _InMemory(Backend):
         ids = self._eligible(list(self._rows), where)
         rows = np.array(list(map(self._vector, ids))).reshape(len(ids), len(vector))
         scores = self.metric.scores(rows, vector)
-        best = sorted((-float(scores[at]), ids[at]) for at in leaders(scores, count))[:count]
-        return Ranking.stored(
-            Remote(self.get),
-            [id_ for _, id_ in best],
-            [-score for score, _ in best],
-            score_kind=self.metric.name,
-            filtered=True,
-        )
+        best = {ids[at]: float(scores[at]) for at in leaders(scores, count)}
+        return self.ranking_by_id(best, best.values(), filtered=True).first(count)
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         return self._chunks(ids, None, vectors)

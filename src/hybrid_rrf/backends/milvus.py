@@ -85,8 +85,7 @@ class Milvus(Backend):
             self._short.clear()
         else:
             self._short.add((expression, count))  # next time, skip the index
-        rows = np.reshape([chunk.vector for chunk in chunks], (len(chunks), len(vector)))
-        return self.ranking(chunks, self.metric.scores(rows, vector).tolist()).first(count)
+        return self.nearest_of(vector, count, chunks)
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         if not ids or not (schema := self._schema()):
@@ -109,9 +108,8 @@ class Milvus(Backend):
             options = self._options(schema, expression, vectors)
             page = list(self.store.client.query(limit=_PAGE, iterator="True", **options))
             yield from (self._chunk(schema, row) for row in page)
-            if (
-                len(page) < _PAGE // 2
-            ):  # a server drops repeated ids, so any page can be a bit short
+            # A server drops repeated ids, so any page can be a bit short.
+            if len(page) < _PAGE // 2:
                 return
             after = f"{schema.primary} > {_literal(max(row[schema.primary] for row in page))}"
 

@@ -14,7 +14,8 @@ from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.errors import FilterError, StoreError
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, conditions_of
-from hybrid_rrf.core.legs import Ranking
+from hybrid_rrf.core.fusion import best_first
+from hybrid_rrf.core.legs import Ranking, Remote
 from hybrid_rrf.core.translation import Dialect
 
 
@@ -71,7 +72,10 @@ class Backend(ABC):
 
     def nearest_among(self, vector: Array, count: int, ids: Sequence[str]) -> Ranking:
         """The nearest `count` of the chunks with these ids, by exact search."""
-        chunks = list(self.get(ids, vectors=True))
+        return self.nearest_of(vector, count, list(self.get(ids, vectors=True)))
+
+    def nearest_of(self, vector: Array, count: int, chunks: Sequence[Chunk]) -> Ranking:
+        """The nearest `count` of some chunks that have their vectors."""
         rows = np.reshape([chunk.vector for chunk in chunks], (len(chunks), len(vector)))
         return self.ranking(chunks, self.metric.scores(rows, vector).tolist()).first(count)
 
@@ -81,6 +85,11 @@ class Backend(ABC):
         return Ranking.of(
             [chunks[at] for at in order], [scores[at] for at in order], score_kind=self.metric.name
         )
+
+    def ranking_by_id(self, ids: Iterable[str], scores: Iterable[float], **more: Any) -> Ranking:
+        """`ranking`, for hits whose chunks are fetched only if they are needed."""
+        ranked = best_first(ids, scores)
+        return Ranking.stored(Remote(self.get), *ranked, score_kind=self.metric.name, **more)
 
     # A leg's own search arguments
 
