@@ -9,20 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bs4 import BeautifulSoup
-from bs4.dammit import EncodingDetector, UnicodeDammit
-from markdownify import MarkdownConverter
-
 MAX_FILE_BYTES = 1_000_000_000
 _LONG_LIST = 500
 _NOT_CONTENT = "nav, [role=navigation], a.headerlink, noscript, svg, template"
-_CONVERTER = MarkdownConverter(
-    heading_style="atx",
-    strip=["a", "b", "em", "i", "img", "strong"],  # their marks would split a partly bold word
-    escape_asterisks=False,
-    escape_underscores=False,
-    table_infer_header=True,
-)
+_MARKDOWN: dict[str, Any] = {
+    "heading_style": "atx",
+    "strip": ["a", "b", "em", "i", "img", "strong"],  # their marks would split a partly bold word
+    "escape_asterisks": False,
+    "escape_underscores": False,
+    "table_infer_header": True,
+}
 
 
 class FileError(ValueError):
@@ -34,6 +30,8 @@ class FileError(ValueError):
 
 def read_file(path: Path) -> tuple[Any, str | None]:
     """The bytes of a PDF or Word file, or else text with plain newlines and its encoding."""
+    from bs4.dammit import EncodingDetector, UnicodeDammit  # searching an index needs no parser
+
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise FileError(path, f"it is over {MAX_FILE_BYTES:,} bytes. Split it.")
@@ -64,6 +62,8 @@ def pdf_pages(path: Path, data: bytes) -> list[str]:
 def as_markdown(path: Path, content: str | bytes) -> str:
     """HTML, or the bytes of a Word file. Markdown keeps the headings, where chunks should start."""
     import mammoth
+    from bs4 import BeautifulSoup
+    from markdownify import MarkdownConverter
 
     with _parsing(path):
         if isinstance(content, bytes):
@@ -77,7 +77,7 @@ def as_markdown(path: Path, content: str | bytes) -> str:
                 numbered.name = "ul"
         if page.title:
             page.title.name = "p"
-        return re.sub(r"\n\s*\n", "\n\n", _CONVERTER.convert_soup(page))
+        return re.sub(r"\n\s*\n", "\n\n", MarkdownConverter(**_MARKDOWN).convert_soup(page))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from difflib import get_close_matches
 from functools import cache, partial
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import platformdirs
 
 from hybrid_rrf.core.pacing import CORES
-from hybrid_rrf.core.threads import ForkSafeLock, Job
+from hybrid_rrf.core.threads import ForkSafeLock
 
 DEFAULT_MODEL = "all-MiniLM-L6-v2"
 DEFAULT_DIMENSION = 384
@@ -128,21 +129,10 @@ def _on_every_core(embed: Callable[[str], Any], texts: Sequence[str]) -> list[An
     That wastes nothing on padding, and keeps a vector from depending on its batch, which it
     would under int8 scaling.
     """
-    vectors: list[Any] = [None] * len(texts)
-    waiting = iter(range(len(texts)))
-
-    def work() -> None:
-        try:
-            for at in waiting:
-                vectors[at] = embed(texts[at])
-        finally:
-            list(waiting)  # on an error or Ctrl-C, the other threads stop too
-
-    helpers = [Job(work).start() for _ in range(min(CORES, len(texts)) - 1)]
-    work()
-    for helper in helpers:
-        helper.result()
-    return vectors
+    if len(texts) == 1:
+        return [embed(texts[0])]
+    with ThreadPoolExecutor(CORES) as pool:
+        return list(pool.map(embed, texts))
 
 
 @cache

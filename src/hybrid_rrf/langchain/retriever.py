@@ -123,7 +123,7 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         return_exceptions: bool = False,
         **kwargs: Any,
     ) -> list[Any]:
-        def answer(query: str, config: RunnableConfig) -> Any:
+        def answer(query: str, config: RunnableConfig | None) -> Any:
             try:
                 return self.invoke(query, config, **kwargs)
             except Exception as error:
@@ -132,7 +132,11 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
                 raise
 
         configs = get_config_list(config, len(inputs))
-        calls = [partial(answer, *pair) for pair in zip(inputs, configs, strict=True)]
+        # A call with no config of its own takes a shorter way.
+        calls = [
+            partial(answer, query, config and own)
+            for query, own in zip(inputs, configs, strict=True)
+        ]
         legs = self._legs_for(inputs)
         computes = all(isinstance(leg, Local) and leg.only_computes() for leg in legs.values())
         with self._within(legs=legs):

@@ -76,7 +76,9 @@ class HybridVectorStore(VectorStore):
     ) -> list[Document]:
         """The nearest documents. With no words to match, the semantic leg answers alone."""
         bundle = SimpleNamespace(embedding=embedding)
-        hits = pipeline.search(self._retriever.plan, "", k, bundle=bundle, **options)
+        hits = pipeline.search(
+            self._retriever.plan, "", k, bundle=bundle, hits_only=True, **options
+        )
         return to_documents(hits)
 
     def _select_relevance_score_fn(self) -> Callable[[float], float]:

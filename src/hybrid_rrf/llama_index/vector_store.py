@@ -80,9 +80,8 @@ class HybridVectorStore(BasePydanticVectorStore):
         where = all_of(parse_filter(query.filters), parse_filter(documents))
         text = query.query_str or ""
         bundle = QueryBundle(text, embedding=self._vector_for(query))
-        hits = pipeline.search(
-            self._plan_for(query), text, query.similarity_top_k, where, bundle=bundle
-        )
+        plan, k = self._plan_for(query), query.similarity_top_k
+        hits = pipeline.search(plan, text, k, where, bundle=bundle, hits_only=True)
         # Other stores give a whole document back as a TextNode, and `NodeWithScore.text` needs one.
         found = (to_node(hit).node for hit in hits)
         nodes = [TextNode.from_dict(n.to_dict()) if isinstance(n, Document) else n for n in found]
