@@ -25,7 +25,7 @@ def with_token_means(corpus):
     import onnx
 
     model = _load(DEFAULT_MODEL).model
-    graph = onnx.load(next(Path(model._model_dir).rglob("*.onnx"))).graph
+    graph = onnx.load(next(Path(model._model_dir).rglob("model_quantized.onnx"))).graph
     [table] = (t for t in graph.initializer if t.name.endswith("word_embeddings.weight_quantized"))
     table = onnx.numpy_helper.to_array(table).astype(np.float32)
     texts = [*corpus.texts, *corpus.queries]

@@ -252,21 +252,19 @@ def settle(store):
     store.client.load_collection(store.collection_name)
 
 
-# Each builder, and the most chunks that the store is tried with.
-# Qdrant's client advises against more than 20,000 in process.
 SETUPS = {
-    "Chroma, LangChain": (langchain_chroma, math.inf),
-    "FAISS, LangChain": (langchain_faiss, math.inf),
-    "FAISS, LlamaIndex": (llama_faiss, math.inf),
-    "Qdrant, LangChain": (langchain_qdrant, 20_000),
-    "Qdrant, LlamaIndex": (llama_qdrant, 20_000),
-    "LanceDB, LlamaIndex": (llama_lancedb, math.inf),
-    "Milvus Lite, LangChain": (langchain_milvus, math.inf),
-    "Milvus Lite, LlamaIndex": (llama_milvus, math.inf),
+    "Chroma, LangChain": langchain_chroma,
+    "FAISS, LangChain": langchain_faiss,
+    "FAISS, LlamaIndex": llama_faiss,
+    "Qdrant, LangChain": langchain_qdrant,
+    "Qdrant, LlamaIndex": llama_qdrant,
+    "LanceDB, LlamaIndex": llama_lancedb,
+    "Milvus Lite, LangChain": langchain_milvus,
+    "Milvus Lite, LlamaIndex": llama_milvus,
 }
 if "HYBRID_RRF_POSTGRES_URL" in os.environ:
     SETUPS |= {
-        "PGVector, LangChain": (langchain_pgvector, math.inf),
-        "PGVectorStore, LangChain": (langchain_pgvector_store, math.inf),
-        "Postgres, LlamaIndex": (llama_postgres, math.inf),
+        "PGVector, LangChain": langchain_pgvector,
+        "PGVectorStore, LangChain": langchain_pgvector_store,
+        "Postgres, LlamaIndex": llama_postgres,
     }

@@ -73,7 +73,7 @@ def medians(searches, queries, budget):
 
 
 def rows_for(name, corpus, lexical, folder, budget):
-    store, arguments_for = SETUPS[name][0](corpus, folder)
+    store, arguments_for = SETUPS[name](corpus, folder)
     started = perf_counter()
     attached = HybridRRFRetriever.from_vector_store(store)
     attaching, size = perf_counter() - started, len(corpus.ids)
@@ -97,8 +97,8 @@ def rows(options):
     for size in options.sizes:
         corpus = first(whole, size)
         lexical = RankBM25Retriever.from_documents(documents_of(corpus))
-        for name, (_, most) in SETUPS.items():
-            if size <= most and any(word.lower() in name.lower() for word in options.stores):
+        for name in SETUPS:
+            if any(word.lower() in name.lower() for word in options.stores):
                 with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                     yield from rows_for(name, corpus, lexical, folder, options.seconds)
 
