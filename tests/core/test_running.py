@@ -288,11 +288,29 @@ async def test_calls_that_hang_without_a_timeout_do_not_stop_others(busy_process
         await calls
 
 
-def test_a_batch_that_computes_stays_on_the_callers_thread(busy_processor):
-    threads = set()
-    leg = fixed("a", before=lambda: threads.add(threading.current_thread()))
-    assert len(HybridRRFRetriever([leg]).batch(["q"] * 50)) == 50
-    assert threads == {threading.current_thread()}
+@pytest.mark.parametrize("gains", [False, True])
+def test_a_batch_that_computes_keeps_a_second_thread_only_if_that_gains(
+    busy_processor, monkeypatch, gains
+):
+    monkeypatch.setattr(running, "CORES", 2)
+    monkeypatch.setattr(running, "parallel_test", lambda: lambda: gains)
+    threads, meeting = [], threading.Barrier(2, timeout=30)
+
+    def work():
+        threads.append(threading.current_thread())
+        if gains or len(threads) <= 2:
+            meeting.wait()
+
+    assert len(HybridRRFRetriever([fixed("a", before=work)]).batch(["q"] * 50)) == 50
+    assert len(set(threads)) == 2
+    assert threads.count(threading.current_thread()) == (25 if gains else 49)
+
+
+@pytest.mark.parametrize(("cores_used", "gains"), [(0.1, True), (1.0, False), (1.6, True)])
+def test_a_second_thread_gains_unless_the_gil_is_the_limit(monkeypatch, cores_used, gains):
+    monkeypatch.setattr(pacing, "perf_counter", iter([0, 1]).__next__)
+    monkeypatch.setattr(pacing, "process_time", iter([0, cores_used]).__next__)
+    assert pacing.parallel_test()() == gains
 
 
 def test_a_batch_keeps_its_order_and_its_errors():

@@ -101,3 +101,15 @@ def test_a_batch_answers_as_a_loop_does(count):
             index.delete([gone])
 
     assert gone not in ids(retriever.batch(queries[:2], {"callbacks": [Deleting()]})[1])
+
+
+def test_a_filter_that_passes_only_the_newest_rows(monkeypatch):
+    """They have no codes yet, so the filter's own index of codes is empty."""
+    monkeypatch.setattr("hybrid_rrf.index.vectors._UNCODED_ROWS", 2000)
+    vectors = clustered(np.random.default_rng(0), 12_500, 48)
+    index = HybridIndex(None, lambda texts: vectors[[int(text) for text in texts]])
+    for new, numbers in enumerate([range(11_000), range(11_000, 12_500)]):
+        index.upsert({"id": str(n), "text": str(n), "metadata": {"new": new}} for n in numbers)
+    for query in map(str, range(12_000, 12_020)):
+        nearest = index.search(query, filter={"new": 1}).legs["semantic"]
+        assert (nearest[0], len(nearest)) == (query, 100)

@@ -57,8 +57,8 @@ class Local(ABC):
     """A leg that may run wholly in this process."""
 
     @abstractmethod
-    def only_computes(self) -> bool:
-        """Whether a search never waits, so that a thread would cost more than it gains."""
+    def inline(self) -> bool:
+        """Whether a thread would cost a search more than it gains. If so, it never waits."""
 
     @abstractmethod
     def for_batch(self, queries: Sequence[str]) -> Leg:
@@ -71,6 +71,11 @@ class Wraps(ABC):
     @abstractmethod
     def current(self) -> Leg:
         """The leg that a search would reach now."""
+
+
+def runs_inline(leg: Leg) -> bool:
+    """Whether a leg is better run on the caller's thread."""
+    return isinstance(leg, Local) and leg.inline()
 
 
 def offering(leg: Leg, capability: Any) -> Any:

@@ -11,7 +11,7 @@ from itertools import combinations, compress
 from typing import Any, TypeVar
 
 from hybrid_rrf.core.candidates import admit, as_list, cut, first_text, fullest, load
-from hybrid_rrf.core.capabilities import Local
+from hybrid_rrf.core.capabilities import runs_inline
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.errors import FilterError, leg_failure
 from hybrid_rrf.core.filters import NOTHING
@@ -126,11 +126,11 @@ def _run_legs(
             leg = _Admitted(leg, checks)
         return _guarded(plan, partial(observe, name, leg, request))
 
-    tasks = {}
-    for name, leg in plan.active.items():
-        only_computes = isinstance(leg, Local) and leg.only_computes()
-        tasks[name] = Task(partial(ask, name), _owner(leg), only_computes)
     with one_search():
+        tasks = {
+            name: Task(partial(ask, name), _owner(leg), runs_inline(leg))
+            for name, leg in plan.active.items()
+        }
         return run_all(tasks, plan.options.timeout)
 
 
@@ -161,7 +161,7 @@ def _recheck(plan: Plan, answers: Outcome[Ranking]) -> dict[str, Ranking]:
         return answers.values
     tasks = {
         name: Task(
-            partial(_guarded, plan, check), ("recheck", _owner(plan.legs[name])), only_computes=True
+            partial(_guarded, plan, check), ("recheck", _owner(plan.legs[name])), inline=True
         )
         for name, check in checks.items()
     }

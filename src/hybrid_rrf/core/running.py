@@ -26,7 +26,7 @@ class Task(Generic[T]):
 
     work: Callable[[], T]
     owner: Hashable  # equal for all calls to one thing, such as the `id` of the user's object
-    only_computes: bool = False
+    inline: bool = False  # whether a thread would cost more than it gains
 
 
 @dataclass(slots=True)
@@ -78,10 +78,8 @@ def run_all(tasks: Mapping[str, Task[T]], timeout: float | None) -> Outcome[T]:
     jobs = {name: Job(partial(_timed, task.work)) for name, task in tasks.items()}
     outcome: Outcome[T] = Outcome()
     if timeout is None:
-        # With no deadline to watch, this thread does one task. Those that only compute gain from
-        # a thread only while a core is free and another task waits, or works without the GIL.
-        waiting = [name for name, task in tasks.items() if not task.only_computes]
-        on_threads = list(tasks if waiting and 2 * len(_searches) <= CORES else waiting)[:-1]
+        # With no deadline to watch, this thread does one task, and all that are better inline.
+        on_threads = [name for name, task in tasks.items() if not task.inline][:-1]
         for name in on_threads:
             jobs[name].start()
         for name, job in jobs.items():
@@ -166,6 +164,11 @@ def one_search() -> Iterator[None]:
     finally:
         _searches.remove(id(token))
         _once.reset(token)
+
+
+def has_spare_core() -> bool:
+    """Within a search: whether a second thread would find a core, and no other search's code."""
+    return len(_searches) == 1 and CORES > 1
 
 
 def once(key: object, make: Callable[[], T]) -> T:

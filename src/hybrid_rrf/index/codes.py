@@ -13,7 +13,7 @@ from hybrid_rrf.index.masks import Mask
 _SAMPLE, _PAGE, _ROWS_A_BLOCK = 2048, 1024, 64
 # The four levels that best stand for a normal variable, and the cuts between them.
 _LEVELS, _CUTS = np.array([-1.51, -0.45, 0.45, 1.51], np.float32), (-0.98, 0, 0.98)
-_SMALL_SHARE = 0.25
+_SMALL_SHARE, _USES_THAT_PAY = 0.25, 5  # such an index costs about as much as five scans
 
 
 class Codes:
@@ -32,7 +32,7 @@ class Codes:
                 levels[:, :dimension] += page > mean + cut * self._spread
             self._codes[start : start + _PAGE] = sum(levels[:, at::4] << 2 * at for at in range(4))
         self._index = _index_of(self._codes)
-        self._subsets = WeakKeyDictionary[Mask, Any]()
+        self._uses, self._subsets = WeakKeyDictionary[Mask, int](), WeakKeyDictionary[Mask, Any]()
 
     def ranked(self, queries: Array, count: int, mask: Mask | None) -> list[Array]:
         """For each query, up to `count` eligible rows, the likeliest first."""
@@ -49,12 +49,11 @@ class Codes:
             return [rows[rows >= 0] for rows in self._index.search(weights, count, params=only)[1]]
 
     def _subset(self, mask: Mask) -> Any:
-        """A narrow filter that is used again, as a tenant's is, gets an index of its own rows."""
-        if mask not in self._subsets or mask.count > _SMALL_SHARE * self.size:
-            return self._subsets.setdefault(mask, None)
-        if self._subsets[mask] is None:
+        """A narrow filter that is used often, as a tenant's is, gets an index of its own rows."""
+        self._uses[mask] = uses = self._uses.get(mask, 0) + 1
+        if uses == _USES_THAT_PAY and mask.count <= _SMALL_SHARE * self.size:
             self._subsets[mask] = _index_of(self._codes[mask.rows[mask.rows < self.size]])
-        return self._subsets[mask]
+        return self._subsets.get(mask)
 
 
 def _index_of(codes: Array) -> Any:

@@ -13,7 +13,7 @@ from hybrid_rrf.core.capabilities import Local, Refreshes, Scans
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.core.running import once
+from hybrid_rrf.core.running import has_spare_core, once
 from hybrid_rrf.core.weighing import keyword_confidence
 from hybrid_rrf.index.embedding import Embedder
 from hybrid_rrf.index.memory import MemoryStore
@@ -28,6 +28,7 @@ from hybrid_rrf.lexical.analysis import script_of
 from hybrid_rrf.lexical.order import exact_first
 
 _QUERIES_A_SCAN = 32
+_WORTH_A_THREAD = 10_000  # chunks
 
 
 class IndexLeg(Leg, Local, Scans):
@@ -39,8 +40,8 @@ class IndexLeg(Leg, Local, Scans):
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # a copy of a retriever searches the same index
 
-    def only_computes(self) -> bool:
-        return isinstance(self.store, MemoryStore)
+    def inline(self) -> bool:
+        return False
 
     def for_batch(self, queries: Sequence[str]) -> Leg:
         return self
@@ -78,6 +79,12 @@ class LexicalLeg(IndexLeg, Refreshes):
         ranking = exact_first(bm25, query, request, self._text_of)
         return view.from_database(ranking) if isinstance(view, MirrorView) else ranking
 
+    def inline(self) -> bool:
+        """On a large index, a thread lets BM25 run while the vectors are scanned."""
+        if not isinstance(self.store, MemoryStore):
+            return False
+        return self.store.last_count < _WORTH_A_THREAD or not has_spare_core()
+
     def refresh(self) -> None:
         self.store.refresh()
 
@@ -100,9 +107,6 @@ class SemanticLeg(IndexLeg):
         ranking = self._nearest(view, as_vector(vector, "the query"), request)
         ranking.confidence = self.literacy.trust(script_of(request.query), view)
         return ranking
-
-    def only_computes(self) -> bool:
-        return False  # embedding may be remote
 
     def for_batch(self, queries: Sequence[str]) -> Leg:
         self.model_check.check_stored(self.embedder)
@@ -127,7 +131,7 @@ class _BatchLeg(SemanticLeg):
         self._positions = {query: at for at, query in enumerate(vectors)}
         self._ready: dict[tuple[View, Request], Ranking] = {}
 
-    def only_computes(self) -> bool:
+    def inline(self) -> bool:
         return isinstance(self.store, MemoryStore)
 
     def embed(self, text: str) -> Array:

@@ -130,7 +130,7 @@ class Snapshot:
         )
         ranking = self._ranking(rows, scores, request.depth, "bm25")
         held = set()
-        for best in np.array(self.rows_of(ranking.ids[:1]), np.int32):
+        for best in self.rows_of(ranking.ids[:1]):
             held = {t for t, at in holders.items() if at[at.searchsorted(best) % len(at)] == best}
         return ranking, held
 

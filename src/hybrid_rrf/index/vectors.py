@@ -1,7 +1,7 @@
 """Cosine search: exact on few rows, and on many a scan of short codes that is then rescored."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,11 +46,13 @@ class Vectors(NamedTuple):
             return self
         return self._replace(codes=Codes(self.matrix[: self.size]))
 
-    def search(self, queries: Array, depth: int, mask: Mask | None) -> list[tuple[Array, Array]]:
+    def search(
+        self, queries: Array, depth: int, mask: Mask | None
+    ) -> Iterator[tuple[Array, Array]]:
         """For each query, eligible rows among which are the `depth` nearest, and their cosines."""
         queries, depth = unit(queries), max(depth, 64)  # a shortlist's test needs neighbours
         scans = self._scan(queries, _SHORTLIST * depth, mask)
-        return [self._rescored(*pair, depth, mask) for pair in zip(queries, scans, strict=True)]
+        return (self._rescored(*pair, depth, mask) for pair in zip(queries, scans, strict=True))
 
     def _scan(self, queries: Array, count: int, mask: Mask | None) -> Sequence[Array | None]:
         """Shortlists with room to grow twice. None if an exact search costs no more."""

@@ -17,7 +17,7 @@ from hybrid_rrf.adapters.inspection import is_stock, parameters
 from hybrid_rrf.adapters.langchain_any import to_documents
 from hybrid_rrf.adapters.langchain_runs import search_as_run
 from hybrid_rrf.core import pipeline
-from hybrid_rrf.core.capabilities import Local
+from hybrid_rrf.core.capabilities import runs_inline
 from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.filters import Filter, all_of, verdict
 from hybrid_rrf.core.legs import Leg, Ranking, Request
@@ -138,9 +138,8 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
             for query, own in zip(inputs, configs, strict=True)
         ]
         legs = self._legs_for(inputs)
-        computes = all(isinstance(leg, Local) and leg.only_computes() for leg in legs.values())
         with self._within(legs=legs):
-            if len(calls) < 2 or (computes and self.rerank is None):
+            if len(calls) < 2 or (self.rerank is None and all(map(runs_inline, legs.values()))):
                 return [call() for call in calls]  # nothing waits, so threads would gain nothing
             return run_batch(calls, configs[0].get("max_concurrency"))
 
