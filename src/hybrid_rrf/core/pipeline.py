@@ -126,12 +126,13 @@ def _run_legs(
             leg = _Admitted(leg, checks)
         return _guarded(plan, partial(observe, name, leg, request))
 
+    timeout = plan.options.timeout
     with one_search():
         tasks = {
-            name: Task(partial(ask, name), _owner(leg), runs_inline(leg))
+            name: Task(partial(ask, name), _owner(leg), timeout is None and runs_inline(leg))
             for name, leg in plan.active.items()
         }
-        return run_all(tasks, plan.options.timeout)
+        return run_all(tasks, timeout)
 
 
 class _Admitted(Leg):

@@ -157,18 +157,19 @@ def run_batch(calls: Sequence[Callable[[], T]], most_threads: int | None = None)
 @contextmanager
 def one_search() -> Iterator[None]:
     """The span within which `once` remembers. The legs' threads inherit it."""
-    token = _once.set({})
-    _searches.add(id(token))
+    values: dict[object, Any] = {}
+    token = _once.set(values)
+    _searches.add(id(values))
     try:
         yield
     finally:
-        _searches.remove(id(token))
+        _searches.remove(id(values))
         _once.reset(token)
 
 
 def has_spare_core() -> bool:
-    """Within a search: whether a second thread would find a core, and no other search's code."""
-    return len(_searches) == 1 and CORES > 1
+    """Whether this is the only search under way, so that a second thread would find a core."""
+    return CORES > 1 and _searches == {id(_once.get(None))}
 
 
 def once(key: object, make: Callable[[], T]) -> T:

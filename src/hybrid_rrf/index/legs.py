@@ -1,6 +1,7 @@
 """An index's two legs. They are the same for every store."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -11,6 +12,7 @@ import numpy as np
 from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.capabilities import Local, Refreshes, Scans
 from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.errors import StoreError
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.running import has_spare_core, once
@@ -81,9 +83,11 @@ class LexicalLeg(IndexLeg, Refreshes):
 
     def inline(self) -> bool:
         """On a large index, a thread lets BM25 run while the vectors are scanned."""
-        if not isinstance(self.store, MemoryStore):
-            return False
-        return self.store.last_count < _WORTH_A_THREAD or not has_spare_core()
+        if isinstance(self.store, MemoryStore) and has_spare_core():
+            # Taking the view now also spares the two threads a race for it.
+            with suppress(StoreError):  # the search then meets the error, and reports it
+                return once(self.store, self.store.view).count < _WORTH_A_THREAD
+        return isinstance(self.store, MemoryStore)
 
     def refresh(self) -> None:
         self.store.refresh()

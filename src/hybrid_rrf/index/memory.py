@@ -59,11 +59,6 @@ class MemoryStore:
     def count(self) -> int:
         return self.view().count
 
-    @property
-    def last_count(self) -> int:
-        """The number of chunks at the last look, which costs nothing to ask."""
-        return self._snapshot.count
-
     def refresh(self) -> None:
         self.view()
 

@@ -70,10 +70,10 @@ class Vectors(NamedTuple):
             # If true neighbours still turn up at the end of the shortlist, more lie beyond it.
             best = scores.argpartition(-depth)[-depth:]
             if np.count_nonzero(best >= count * 2 // 3) <= _LATE_SHARE * depth:
+                if self.codes.size == self.size:
+                    return rows[:count], scores
                 new_rows, new_scores = self._exact(query, mask, self.codes.size)
-                return np.concatenate([rows[:count], new_rows]), np.concatenate(
-                    [scores, new_scores]
-                )
+                return np.append(rows[:count], new_rows), np.append(scores, new_scores)
             count = count * 3 // 2
             if count > len(rows):
                 [rows], scores = self._scan(query[None], count, mask), scores[:0]
@@ -81,7 +81,7 @@ class Vectors(NamedTuple):
 
     def _exact(self, query: Array, mask: Mask | None, start: int) -> tuple[Array, Array]:
         # vecdot scores each row alone, so equal vectors tie wherever they stand.
-        if mask is None or start == self.size:
+        if mask is None:
             return np.arange(start, self.size), np.vecdot(self.matrix[start : self.size], query)
         rows = mask.rows[mask.rows.searchsorted(start) :]
         if 4 * len(rows) < self.size - start:
