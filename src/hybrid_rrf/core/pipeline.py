@@ -55,6 +55,7 @@ class Candidates:
     copies: dict[str, list[Chunk]]
 
 
+@one_search()
 def search(
     plan: Plan,
     query: str,
@@ -127,12 +128,11 @@ def _run_legs(
         return _guarded(plan, partial(observe, name, leg, request))
 
     timeout = plan.options.timeout
-    with one_search():
-        tasks = {
-            name: Task(partial(ask, name), _owner(leg), timeout is None and runs_inline(leg))
-            for name, leg in plan.active.items()
-        }
-        return run_all(tasks, timeout)
+    tasks = {
+        name: Task(partial(ask, name), _owner(leg), timeout is None and runs_inline(leg))
+        for name, leg in plan.active.items()
+    }
+    return run_all(tasks, timeout)
 
 
 class _Admitted(Leg):
