@@ -14,7 +14,7 @@ from langchain_core.documents import Document
 from langchain_core.runnables import RunnableLambda
 from timing import apart, seconds
 
-from hybrid_rrf import HybridIndex, HybridRRFRetriever, merge_adjacent
+from hybrid_rrf import HybridIndex, HybridRRFRetriever
 
 CALLS, WRAPPED_CHUNKS = 500, 5000
 
@@ -95,16 +95,6 @@ def hung_leg(at_once):
     )
 
 
-def merging():
-    def time_of(count):
-        places = ({"source": "book", "start_index": 800 * n} for n in range(count))
-        run = [Document("word " * 200, id=str(n), metadata=at) for n, at in enumerate(places)]
-        return min(seconds(partial(merge_adjacent, run)) for _ in range(3)) * 1000
-
-    short = f"{time_of(1000):.0f} ms for 1,000"
-    yield "`merge_adjacent` on a run of 10,000", f"{time_of(10_000):.0f} ms", short
-
-
 def measure(source, size=40_000):
     corpus = data.load(source, int(size))
     queries = [corpus.queries[n % len(corpus.queries)] for n in range(CALLS)]
@@ -117,7 +107,6 @@ def measure(source, size=40_000):
     yield from batches(wrapper, "wrapped BM25 and Chroma", corpus.queries[:200])
     yield from slow_legs()
     yield from (apart(hung_leg, at_once) for at_once in (False, True))
-    yield from merging()
 
 
 if __name__ == "__main__":
