@@ -75,7 +75,9 @@ def test_recall_on_a_large_corpus(shape, tmp_path):
         for below in (100, 50, 10, 1):
             eligible, found = rows[rows % 100 < min(below, 99)], 0
             for query in range(count, count + 20):
-                exact = eligible[np.argsort(vectors[eligible] @ vectors[query])[-100:]]
+                cosines = vectors[eligible] @ vectors[query]
+                # Wide vectors tie for the last places, and any of those is right.
+                exact = eligible[cosines >= np.sort(cosines)[-100] - 1e-6]
                 hits = ids(retriever.search(str(query), filter={"n": {"$lt": below}}))
                 assert set(map(int, hits)) <= set(eligible)
                 found += len(set(map(int, hits)) & set(exact))
