@@ -6,6 +6,8 @@ from langchain_core.callbacks import BaseCallbackHandler
 from support import P, ids
 
 from hybrid_rrf import HybridIndex, HybridRRFRetriever
+from hybrid_rrf.core.arrays import unit
+from hybrid_rrf.index.codes import Codes
 from hybrid_rrf.langchain import LocalEmbeddings
 
 PAGES = sorted((Path(__file__).parents[2] / "examples" / "knowledge_base").glob("*.md"))
@@ -82,6 +84,16 @@ def test_recall_on_a_large_corpus(shape, tmp_path):
                 assert set(map(int, hits)) <= set(eligible)
                 found += len(set(map(int, hits)) & set(exact))
             assert found / 2000 >= 0.98
+
+
+@pytest.mark.parametrize("height", [0, 1, 6])
+def test_a_shortlist_is_as_good_in_a_narrow_cone(height):
+    """e5 and its like give every pair of texts a high cosine."""
+    vectors = unit(np.random.default_rng(0).normal(size=(5020, 128)).astype("f4") + height)
+    rows, queries = vectors[:5000], vectors[5000:]
+    nearest = np.argsort(queries @ rows.T)[:, -100:]
+    shortlists = Codes(rows).ranked(queries, 300, None)
+    assert np.mean(list(map(np.isin, nearest, shortlists))) > 0.93
 
 
 @pytest.mark.parametrize("count", [300, 12_000])

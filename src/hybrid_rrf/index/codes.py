@@ -12,32 +12,50 @@ from hybrid_rrf.index.masks import Mask
 
 _SAMPLE, _PAGE, _ROWS_A_BLOCK = 2048, 1024, 64
 # The four levels that best stand for a normal variable, and the cuts between them.
-_LEVELS, _CUTS = np.array([-1.51, -0.45, 0.45, 1.51], np.float32), (-0.98, 0, 0.98)
+_LEVELS = np.array([-1.51, -0.45, 0.45, 1.51], np.float32)
+_CUTS = np.array([-0.98, 0, 0.98], np.float32)
 _SMALL_SHARE, _USES_THAT_PAY = 0.25, 5  # such an index costs about as much as five scans
 
 
 class Codes:
-    """The codes of a matrix's rows. They are too quick to make to be worth storing."""
+    """The codes of a matrix's rows. They are too quick to make to be worth storing.
+
+    Some models put all vectors in a narrow cone. A query's large part along the cone's axis would
+    drown its other parts in rounding noise. So a row's height along that axis is coded apart, as
+    two more dimensions: the height, and its rounding error.
+    """
 
     def __init__(self, matrix: Array) -> None:
-        self.size, dimension = matrix.shape
+        self.size = len(matrix)
         sample = matrix[np.random.default_rng(0).choice(self.size, _SAMPLE)]
-        mean, self._spread = sample.mean(axis=0), sample.std(axis=0)
+        self._axis = sample.mean(axis=0)  # short if there is no cone, and then it changes little
+        heights = np.vecdot(sample, self._axis)
+        steps, edges = (heights.mean() + heights.std() * at for at in (_LEVELS, _CUTS))
+
+        def with_heights(rows: Array) -> Array:
+            heights = np.vecdot(rows, self._axis)
+            return np.column_stack([rows, heights, heights - steps[edges.searchsorted(heights)]])
+
+        sample = with_heights(sample)
+        self._spread = sample.std(axis=0)
+        cuts = sample.mean(axis=0) + np.outer(_CUTS, self._spread)
         # Four dimensions fill a byte, and there is at least one spare dimension.
-        self._codes = np.empty((self.size, dimension // 4 + 1), np.uint8)
+        self._codes = np.empty((self.size, len(self._spread) // 4 + 1), np.uint8)
         for start in range(0, self.size, _PAGE):
-            page = matrix[start : start + _PAGE]
+            page = with_heights(matrix[start : start + _PAGE])
             levels = np.zeros((len(page), 4 * self._codes.shape[1]), np.uint8)
-            for cut in _CUTS:
-                levels[:, :dimension] += page > mean + cut * self._spread
+            for cut in cuts:
+                levels[:, : len(cut)] += page > cut
             self._codes[start : start + _PAGE] = sum(levels[:, at::4] << 2 * at for at in range(4))
         self._index = _index_of(self._codes)
         self._uses, self._subsets = WeakKeyDictionary[Mask, int](), WeakKeyDictionary[Mask, Any]()
 
     def ranked(self, queries: Array, count: int, mask: Mask | None) -> list[Array]:
         """For each query, up to `count` eligible rows, the likeliest first."""
+        heights = np.vecdot(queries, self._axis)[:, None]
+        parts = np.concatenate([queries - heights * self._axis, heights, heights], axis=1)
         weights = np.zeros((len(queries), 4 * self._codes.shape[1]), np.float32)
-        weights[:, : len(self._spread)] = queries * self._spread
+        weights[:, : len(self._spread)] = parts * self._spread
         # faiss scales the widest term of a score to 255 and adds the terms in 16 bits. This weight
         # on the spare dimension, which is alike in all rows, keeps the sum of many terms in range.
         weights[:, -1] = np.abs(weights).sum(axis=1) / 200

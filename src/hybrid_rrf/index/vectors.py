@@ -15,7 +15,7 @@ EXACT_UP_TO = sys.maxsize if sys.platform == "darwin" else 10_000
 # New rows are searched exactly until there are this many, and then all rows are coded again.
 _UNCODED_ROWS, _UNCODED_SHARE = 1024, 0.02
 # The first shortlist is this many times the depth. It grows while it has too many late neighbours.
-_SHORTLIST, _LATE_SHARE = 3, 0.03
+_SHORTLIST, _LATE_SHARE = 3, 0.02
 
 
 class Vectors(NamedTuple):
