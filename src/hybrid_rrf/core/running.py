@@ -181,12 +181,13 @@ def once(key: object, make: Callable[[], T]) -> T:
 
 
 def giving_way(items: Iterable[T]) -> Iterator[T]:
-    """The items of a long loop, with short pauses while searches are under way.
+    """The items of a long loop, with short pauses while other searches are under way.
 
     A search lets go of the GIL dozens of times, and would wait 5 ms for it after each.
     """
+    own = {id(_once.get(None))}
     for count, item in enumerate(items, 1):
-        if not count % _ITEMS_BETWEEN_PAUSES and _searches:
+        if not count % _ITEMS_BETWEEN_PAUSES and not _searches <= own:
             sleep(0)
         yield item
 
