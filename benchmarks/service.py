@@ -61,7 +61,7 @@ def stalls(index, label, queries):
 def batches(retriever, label, queries):
     retriever.batch(queries[:10])
     ways = (retriever.batch, lambda queries: [retriever.invoke(query) for query in queries])
-    times = [[seconds(partial(way, queries)) for way in ways] for _ in range(3)]
+    times = [[seconds(partial(way, queries)) for way in ways] for _ in range(9)]
     batch, loop = np.median(times, axis=0) * 1000 / len(queries)
     yield f"`batch`, a query, {label}", f"{batch:.2f} ms", f"{loop:.2f} ms in a loop"
 

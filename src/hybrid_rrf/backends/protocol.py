@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -86,9 +86,9 @@ class Backend(ABC):
             [chunks[at] for at in order], [scores[at] for at in order], score_kind=self.metric.name
         )
 
-    def ranking_by_id(self, ids: Iterable[str], scores: Iterable[float], **more: Any) -> Ranking:
+    def ranking_by_id(self, ids: Iterable[str], scores: Collection[float], **more: Any) -> Ranking:
         """`ranking`, for hits whose chunks are fetched only if they are needed."""
-        ranked = best_first(ids, scores)
+        ranked = best_first(ids, scores), sorted(scores, reverse=True)
         return Ranking.stored(Remote(self.get), *ranked, score_kind=self.metric.name, **more)
 
     # A leg's own search arguments

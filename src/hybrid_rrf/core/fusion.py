@@ -48,13 +48,13 @@ class Fusion:
     @cached_property
     def order(self) -> list[str]:
         """Every id, in fused order."""
-        return best_first(self.scores, self.scores.values())[0]
+        return best_first(self.scores, self.scores.values())
 
     def top(self, count: int | None = None) -> list[Fused]:
         """The best ids, and how each one's score came about."""
         least = min(sorted(self.scores.values(), reverse=True)[:count], default=0)
         high = {id_: score for id_, score in self.scores.items() if score >= least}
-        ranked = enumerate(best_first(high, high.values())[0][:count], 1)
+        ranked = enumerate(best_first(high, high.values())[:count], 1)
         best = {id_: Fused(id_, high[id_], rank, {}) for rank, id_ in ranked}
         for name, listed in self.lists.items():
             weight, votes = self.weights[name], self.votes[name]
@@ -84,10 +84,9 @@ def fuse_lists(
     return Fusion(lists, weights, votes, scores)
 
 
-def best_first(ids: Iterable[str], scores: Iterable[float]) -> tuple[list[str], list[float]]:
-    """Ids and their scores, by falling score, and by rising id among equals."""
-    pairs = sorted(zip(map(neg, scores), ids, strict=True))
-    return [id_ for _, id_ in pairs], [-score for score, _ in pairs]
+def best_first(ids: Iterable[str], scores: Iterable[float]) -> list[str]:
+    """Ids by falling score, and by rising id among equals."""
+    return [id_ for _, id_ in sorted(zip(map(neg, scores), ids, strict=True))]
 
 
 def fuse(

@@ -139,18 +139,20 @@ def check_count(name: str, value: Any) -> None:
 
 
 def _values(setting: str, given: Any) -> list[Any]:
-    if isinstance(given, str) or not (given is None or hasattr(given, "__len__")):
+    if given is None:
+        return []
+    if isinstance(given, str) or not hasattr(given, "__len__"):
         auto = ', or "auto"' if setting == "weights" else ""
         raise ValueError(
             f"{setting} must be a list with one value a leg, or a dict by leg name{auto}, "
             f"not {given!r}."
         )
-    return [] if given is None else list(given.values() if isinstance(given, Mapping) else given)
+    return list(given.values() if isinstance(given, Mapping) else given)
 
 
 def _by_leg(setting: str, given: Any, names: Sequence[str], default: Any) -> dict[str, Any]:
     if given is None:
-        given = {}
+        return dict.fromkeys(names, default)
     if isinstance(given, Mapping):
         if unknown := given.keys() - names:
             raise ValueError(f"{setting} names {sorted(unknown)}, but the legs are {list(names)}.")

@@ -165,9 +165,8 @@ class Snapshot:
     def _ranking(self, rows: Array, scores: Array, depth: int, kind: str) -> Ranking:
         """The best rows, with ties by id so that the order of writes cannot show."""
         best = leaders(scores, depth)
-        ids, ranked = self.table.ids_of(rows[best].tolist()), scores[best].tolist()
-        if len(set(ranked)) < len(ranked):
-            ids, ranked = best_first(ids, ranked)
+        ranked = scores[best].tolist()
+        ids = best_first(self.table.ids_of(rows[best].tolist()), ranked)
         return Ranking.stored(self, ids[:depth], ranked[:depth], score_kind=kind, filtered=True)
 
     def _plus(self, rows: Iterable[Row], count: int, analysed: Lexicon | None) -> "Snapshot":
