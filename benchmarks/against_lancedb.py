@@ -44,24 +44,30 @@ def build_seconds(name, source):
 
 
 def query_rows(vectors, corpus):
+    from hybrid_rrf import HybridIndex  # not at the top, since a build's time includes this
+
     with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
-        index = systems.our_index(corpus, ours)
-        lance, retriever = systems.lance(corpus, theirs), index.as_retriever()
+        index, lance = systems.our_index(corpus, ours), systems.lance(corpus, theirs)
+        # Opened again, so that neither of our two ways warms the other's caches.
+        retriever = HybridIndex(ours, corpus.embed).as_retriever()
         for name in FILTERS:
             where = speed.FILTERS[name]
             searches = [lance(where), systems.invoking(retriever, where)]
-            times = side_by_side(searches, corpus.queries, budget=8)
-            ratio = f"{times[0][0] / times[1][0]:.1f} times as fast"
-            recall = f"{speed.recall(index, corpus, where):.3f}"
-            yield [f"query on {vectors}, {name}, ms", *map(shown, times), ratio, recall]
+            searches.append(systems.searching(index, where))
+            peer, *times = side_by_side(searches, corpus.queries, budget=8)
+            row = [f"{vectors}, {name}", shown(peer)]
+            for time in times:
+                row += [shown(time), f"{peer[0] / time[0]:.1f}"]
+            yield [*row, f"{speed.recall(index, corpus, where):.3f}"]
 
 
 if __name__ == "__main__":
     [source] = sys.argv[1:]
     runs = [[apart(build_seconds, name, source) for name in NAMES] for _ in range(2)]
     theirs, ours = np.min(runs, axis=0)
-    rows = [["build, s", f"{theirs:.3g}", f"{ours:.3g}", f"{ours / theirs:.2f} times as long", "-"]]
+    print(f"Building: LanceDB {theirs:.3g} s, ours {ours:.3g} s, {ours / theirs:.2f} times as long")
     corpus = data.load(source)
-    rows += query_rows("the model's vectors", corpus)
+    rows = list(query_rows("the model's vectors", corpus))
     rows += query_rows("centred token means", with_token_means(corpus))
-    data.print_table(["", *NAMES, "we are", "our recall@100"], rows)
+    ways = ["`invoke`", "times as fast", "`index.search`", "times as fast"]
+    data.print_table(["query", "LanceDB", *ways, "our recall@100"], rows)

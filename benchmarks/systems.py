@@ -149,6 +149,11 @@ def our_index(corpus, folder=None):
     return index
 
 
+def searching(index, where=None):
+    where = as_dict(where)
+    return lambda query: [hit.id for hit in index.search(query, filter=where)]
+
+
 def invoking(retriever, where=None):
     where = as_dict(where)
     return lambda query: [document.id for document in retriever.invoke(query, filter=where)]
