@@ -101,7 +101,7 @@ class SemanticLeg(IndexLeg):
     def __init__(self, store: Store, embedder: Embedder, model_check: ModelCheck) -> None:
         super().__init__(store)
         self.embedder, self.model_check = embedder, model_check
-        self.literacy = Literacy(store)
+        self._literacy = Literacy(store)
 
     def search(self, request: Request) -> Ranking:
         if not request.query.strip() and getattr(request.bundle, "embedding", None) is None:
@@ -109,7 +109,7 @@ class SemanticLeg(IndexLeg):
         vector = once((self, request.query), lambda: request.vector(self.embed))
         view = self._view()
         ranking = self._nearest(view, as_vector(vector, "the query"), request)
-        ranking.confidence = self.literacy.trust(script_of(request.query), view)
+        ranking.confidence = self._literacy.trust(script_of(request.query), view)
         return ranking
 
     def for_batch(self, queries: Sequence[str]) -> Leg:
