@@ -11,7 +11,7 @@ import speed
 import systems
 from timing import apart, seconds, shown, side_by_side
 
-from hybrid_rrf.index.local_model import DEFAULT_MODEL, _load
+from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, _load
 
 NAMES = ("LanceDB", "hybrid-rrf")
 FILTERS = ("no filter", "10% pass")

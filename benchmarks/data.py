@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from hybrid_rrf.index.local_model import DEFAULT_MODEL, LocalModel
+from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 
 CACHE = platformdirs.user_cache_path("hybrid-rrf") / "benchmark-vectors"
 

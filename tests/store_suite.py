@@ -10,8 +10,8 @@ from llama_index.core.schema import TextNode
 from support import LISTS, NESTED, SCALARS, filters, ids, notes, varied_documents
 
 from hybrid_rrf import HybridRRFRetriever, LegError, assign_ids, llama_index
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import passes
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import passes
 from hybrid_rrf.langchain import RankBM25Retriever
 
 TEXTS = {"pump seal": "red", "pump valve": "blue", "fan belt": "blue"}

@@ -4,18 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hybrid_rrf.core.annotation import NOTICE as NOTICE
-    from hybrid_rrf.core.annotation import format_context as format_context
-    from hybrid_rrf.core.errors import FilterError as FilterError
-    from hybrid_rrf.core.errors import LegError as LegError
-    from hybrid_rrf.core.errors import StoreError as StoreError
     from hybrid_rrf.core.fusion import fuse as fuse
     from hybrid_rrf.core.identity import PlaceKeys as PlaceKeys
     from hybrid_rrf.core.identity import assign_ids as assign_ids
     from hybrid_rrf.core.neighbours import merge_adjacent as merge_adjacent
+    from hybrid_rrf.core.results import NOTICE as NOTICE
     from hybrid_rrf.core.results import Hit as Hit
     from hybrid_rrf.core.results import SearchResult as SearchResult
+    from hybrid_rrf.core.results import format_context as format_context
     from hybrid_rrf.core.settings import Settings as Settings
+    from hybrid_rrf.errors import FilterError as FilterError
+    from hybrid_rrf.errors import LegError as LegError
+    from hybrid_rrf.errors import StoreError as StoreError
     from hybrid_rrf.evaluation.generated import identifier_queries as identifier_queries
     from hybrid_rrf.evaluation.report import evaluate as evaluate
     from hybrid_rrf.evaluation.tuning import tune as tune
@@ -25,19 +25,19 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 _HOMES = {
-    "FilterError": "core.errors",
+    "FilterError": "errors",
     "Hit": "core.results",
     "HybridIndex": "index.hybrid_index",
     "HybridRRFRetriever": "langchain",
-    "LegError": "core.errors",
-    "NOTICE": "core.annotation",
+    "LegError": "errors",
+    "NOTICE": "core.results",
     "PlaceKeys": "core.identity",
     "SearchResult": "core.results",
     "Settings": "core.settings",
-    "StoreError": "core.errors",
+    "StoreError": "errors",
     "assign_ids": "core.identity",
     "evaluate": "evaluation.report",
-    "format_context": "core.annotation",
+    "format_context": "core.results",
     "fuse": "core.fusion",
     "identifier_queries": "evaluation.generated",
     "merge_adjacent": "core.neighbours",

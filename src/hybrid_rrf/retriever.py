@@ -11,9 +11,8 @@ from hybrid_rrf.adapters.rerankers import as_reranker
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.capabilities import Refreshes, offering
 from hybrid_rrf.core.legs import Leg
-from hybrid_rrf.core.plan import OPTION_NAMES, Options, Plan
+from hybrid_rrf.core.plan import OPTION_NAMES, Options, Plan, scope_of
 from hybrid_rrf.core.results import SearchResult
-from hybrid_rrf.core.scope import scope_of
 from hybrid_rrf.core.settings import unpack_settings
 from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.index.hybrid_index import HybridIndex

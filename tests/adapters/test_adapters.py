@@ -57,7 +57,7 @@ from support import (
 
 from hybrid_rrf import FilterError, HybridRRFRetriever, LegError, llama_index
 from hybrid_rrf.adapters.rank_bm25 import score
-from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.langchain import RankBM25Retriever
 
 RED = MetadataFilters(filters=[MetadataFilter(key="team", value="red")])

@@ -11,10 +11,10 @@ from llama_index.core.schema import NodeRelationship, RelatedNodeInfo, TextNode
 from support import WordEmbedding
 
 from hybrid_rrf.backends.contract import CHUNKS, DIMENSION, QUERY
-from hybrid_rrf.core.arrays import unit
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import passes
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import passes
+from hybrid_rrf.utils.arrays import unit
 
 
 def chunks_with(rows):

@@ -22,7 +22,7 @@ from support import LISTS, NESTED, SCALARS, WordEmbeddings, ids, varied_document
 from hybrid_rrf import HybridRRFRetriever
 from hybrid_rrf.backends import backend_for
 from hybrid_rrf.backends.contract import CHUNKS, DIMENSION, QUERY, BackendContract
-from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.langchain import RankBM25Retriever
 
 VARIED = chunks_with([d.metadata for d in varied_documents(SCALARS + LISTS + NESTED)])

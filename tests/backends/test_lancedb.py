@@ -24,7 +24,7 @@ from support import LISTS, NESTED, SCALARS, filters
 from hybrid_rrf import HybridRRFRetriever
 from hybrid_rrf.backends import backend_for
 from hybrid_rrf.backends.contract import CHUNKS, QUERY, BackendContract
-from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.langchain import RankBM25Retriever
 
 pytestmark = pytest.mark.filterwarnings("ignore:table_names")

@@ -34,7 +34,7 @@ from hybrid_rrf import HybridRRFRetriever, assign_ids
 from hybrid_rrf.backends import milvus
 from hybrid_rrf.backends.contract import CHUNKS, DIMENSION, QUERY, BackendContract
 from hybrid_rrf.backends.registry import backend_for
-from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.langchain import RankBM25Retriever
 
 

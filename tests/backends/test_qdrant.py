@@ -41,8 +41,8 @@ from support import (
 from hybrid_rrf import HybridRRFRetriever
 from hybrid_rrf.backends import backend_for
 from hybrid_rrf.backends.contract import CHUNKS, DIMENSION, QUERY, BackendContract
-from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.threads import wait_for
+from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.langchain import RankBM25Retriever
 
 pytestmark = pytest.mark.filterwarnings("ignore:Payload indexes", "ignore:Local mode")

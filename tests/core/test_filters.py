@@ -9,7 +9,7 @@ from llama_index.core.vector_stores.utils import build_metadata_filter_fn
 from support import P, fixed, fused, ids, notes
 
 from hybrid_rrf import FilterError, HybridRRFRetriever
-from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.filters.syntax import parse_filter
 
 ROW = {
     "n": 1,

@@ -15,7 +15,7 @@ import pytest
 from support import P, ids, word_vectors
 
 from hybrid_rrf import HybridIndex, StoreError
-from hybrid_rrf.index.embedded import tables
+from hybrid_rrf.index.stores.folder import tables
 
 RELEASED = Path(__file__).with_name("released_embedded")
 DATABASE = "index.sqlite3"

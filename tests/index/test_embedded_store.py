@@ -16,9 +16,9 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 from support import KEYS, SCALARS, Counting, P, filters, ids, word_vectors
 
 from hybrid_rrf import HybridIndex, StoreError
-from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.threads import Job
-from hybrid_rrf.index.embedded import cache
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.index.stores.folder import cache
 from hybrid_rrf.lexical.bm25 import Lexicon
 
 WORDS = st.lists(st.sampled_from(["pump", "seal", "fan", "K-7", "水泵"]), max_size=4).map(" ".join)

@@ -9,8 +9,8 @@ from fastembed import TextEmbedding
 from fastembed.common.model_description import ModelSource, PoolingType
 
 from hybrid_rrf import HybridIndex
-from hybrid_rrf.index import local_model
-from hybrid_rrf.index.local_model import LocalModel, prefixes_of
+from hybrid_rrf.index.embedding import local_model
+from hybrid_rrf.index.embedding.local_model import LocalModel, prefixes_of
 from hybrid_rrf.langchain import LocalEmbeddings
 from hybrid_rrf.llama_index import LocalEmbedding
 
@@ -115,7 +115,7 @@ def test_the_models_with_prefixes_are_those_that_fastembed_says_need_them():
 
 
 def test_offline_the_error_says_how_to_supply_the_model(tmp_path):
-    code = "from hybrid_rrf.index.local_model import LocalModel; LocalModel().queries(['pump'])"
+    code = f"from {local_model.__name__} import LocalModel; LocalModel().queries(['pump'])"
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "FASTEMBED_CACHE_PATH": str(tmp_path)}
     run = subprocess.run([sys.executable, "-c", code], env=offline, capture_output=True, text=True)
     message = run.stderr.splitlines()[-1]

@@ -33,9 +33,9 @@ from support import (
 
 from hybrid_rrf import HybridIndex, LegError, StoreError
 from hybrid_rrf.cli.main import main
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import COMPARISONS, WHOLE_VALUE_TESTS, Condition, Not, group, typed
-from hybrid_rrf.index.opensearch import cluster, filter_terms
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import COMPARISONS, WHOLE_VALUE_TESTS, Condition, Not, group, typed
+from hybrid_rrf.index.stores.opensearch import cluster, filter_terms
 from hybrid_rrf.lexical import analysis
 
 ROWS = [{"id": f"d{n}", "text": f"pump part{n % 7} " + "seal " * (n % 5)} for n in range(100)]

@@ -6,9 +6,9 @@ from langchain_core.callbacks import BaseCallbackHandler
 from support import P, ids
 
 from hybrid_rrf import HybridIndex, HybridRRFRetriever
-from hybrid_rrf.core.arrays import unit
-from hybrid_rrf.index.codes import Codes
+from hybrid_rrf.index.stores.memory.codes import Codes
 from hybrid_rrf.langchain import LocalEmbeddings
+from hybrid_rrf.utils.arrays import unit
 
 PAGES = sorted((Path(__file__).parents[2] / "examples" / "knowledge_base").glob("*.md"))
 
@@ -119,7 +119,7 @@ def test_a_batch_answers_as_a_loop_does(count):
 
 def test_a_filter_that_passes_only_the_newest_rows(monkeypatch):
     """They have no codes yet, so the filter's own index of codes is empty."""
-    monkeypatch.setattr("hybrid_rrf.index.vectors._UNCODED_ROWS", 2000)
+    monkeypatch.setattr("hybrid_rrf.index.stores.memory.vectors._UNCODED_ROWS", 2000)
     vectors = clustered(np.random.default_rng(0), 12_500, 48)
     index = HybridIndex(None, lambda texts: vectors[[int(text) for text in texts]])
     for new, numbers in enumerate([range(11_000), range(11_000, 12_500)]):

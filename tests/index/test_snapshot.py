@@ -17,11 +17,11 @@ from support import KEYS, LISTS, NESTED, SCALARS, P, filters, ids, word_vectors
 
 from hybrid_rrf import HybridIndex
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import WHOLE_VALUE_TESTS, Condition, typed
-from hybrid_rrf.index import masks, snapshot
-from hybrid_rrf.index.embedded import database, tables
-from hybrid_rrf.index.memory import MemoryStore
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import WHOLE_VALUE_TESTS, Condition, typed
+from hybrid_rrf.index.stores.folder import database, tables
+from hybrid_rrf.index.stores.memory import masks, snapshot
+from hybrid_rrf.index.stores.memory.store import MemoryStore
 from hybrid_rrf.lexical import bm25
 
 ODD = [None, [], [None], [[1]], [""], {}, float("nan"), float("inf"), "2024-13-01T00:00Z", "a\0"]
@@ -188,7 +188,7 @@ import sys
 import numpy as np
 import hybrid_rrf.lexical.bm25, hybrid_rrf.core.threads
 sys.platform, real = "darwin", sys.platform
-import hybrid_rrf.index.vectors
+import hybrid_rrf.index.stores.memory.vectors
 sys.platform = real
 from hybrid_rrf import HybridIndex
 vectors = np.load(sys.argv[2])

@@ -21,7 +21,7 @@ from support import (
 )  # fmt: skip
 
 from hybrid_rrf import HybridIndex, HybridRRFRetriever
-from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.filters.syntax import parse_filter
 
 
 @pytest.fixture

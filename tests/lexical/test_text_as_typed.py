@@ -9,7 +9,7 @@ from langchain_core.documents import Document
 from support import new_collection, word_vectors
 
 from hybrid_rrf import HybridIndex, HybridRRFRetriever
-from hybrid_rrf.core.exact import Exact, codes_in, only_names
+from hybrid_rrf.core.spelling import Exact, codes_in, only_names
 from hybrid_rrf.langchain import RankBM25Retriever
 from hybrid_rrf.lexical.analysis import Analyzer
 

@@ -3,9 +3,9 @@
 from hybrid_rrf.adapters.function import as_leg
 from hybrid_rrf.adapters.registry import adapt, named_legs
 from hybrid_rrf.core.chunks import Chunk, to_chunk
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Condition, Filter, Group, Not
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, widen
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import Condition, Filter, Group, Not
 
 __all__ = [
     "Chunk",

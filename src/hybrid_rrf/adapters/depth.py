@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk, to_chunk
-from hybrid_rrf.core.errors import FilterError
 from hybrid_rrf.core.legs import Ranking, Request, widen
+from hybrid_rrf.errors import FilterError
 
 _MOST_TO_ASK = 10_000
 _MAY_HAVE_MISSED = (

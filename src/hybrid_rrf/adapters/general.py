@@ -6,12 +6,11 @@ from typing import Any
 
 from hybrid_rrf.adapters.depth import Deepener
 from hybrid_rrf.adapters.holders import held_retrievers, is_retriever, swapped
-from hybrid_rrf.adapters.inspection import altered, parameters, state_of
 from hybrid_rrf.adapters.registry import adapt
 from hybrid_rrf.adapters.restrictions import FILTER_NAMES, read_arguments, read_filter, unshareable
-from hybrid_rrf.core.chunks import is_a
 from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
-from hybrid_rrf.core.scope import written_filter
+from hybrid_rrf.core.plan import written_filter
+from hybrid_rrf.utils.introspection import altered, is_a, parameters, state_of
 
 _COUNTS = ("top_k", "similarity_top_k", "_similarity_top_k", "_top_k")
 _ARGUMENTS = ("search_kwargs", "kwargs", "_kwargs")

@@ -10,10 +10,9 @@ from itertools import islice
 from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, Literal
 
-from hybrid_rrf.adapters.inspection import state_of
 from hybrid_rrf.adapters.registry import LLAMA_RETRIEVER, RUNNABLE
-from hybrid_rrf.core.chunks import is_a
 from hybrid_rrf.core.running import once
+from hybrid_rrf.utils.introspection import is_a, state_of
 
 _RETRIEVERS = (("langchain_core.retrievers", "BaseRetriever"), LLAMA_RETRIEVER)
 _DATA = (str, int, float, type)

@@ -5,11 +5,11 @@ from typing import Any
 
 from hybrid_rrf.adapters import registry
 from hybrid_rrf.adapters.general import MULTI_VECTOR, PARENT_DOCUMENT, GeneralLeg
-from hybrid_rrf.adapters.inspection import is_stock
-from hybrid_rrf.core.chunks import is_a, to_chunk
-from hybrid_rrf.core.filters import keys_of
+from hybrid_rrf.core.chunks import to_chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Request, widen
 from hybrid_rrf.core.settings import MAX_DEPTH
+from hybrid_rrf.filters.tree import keys_of
+from hybrid_rrf.utils.introspection import is_a, is_stock
 
 
 class ParentLeg(GeneralLeg):

@@ -10,7 +10,6 @@ from langchain_core.vectorstores import VectorStoreRetriever
 
 from hybrid_rrf.adapters.depth import ranking_of
 from hybrid_rrf.adapters.general import GeneralLeg
-from hybrid_rrf.adapters.inspection import altered, is_stock, state_of
 from hybrid_rrf.adapters.vector import VectorLeg
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.backends.registry import backend_for_leg
@@ -19,6 +18,7 @@ from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.running import once
 from hybrid_rrf.core.threads import called_from_async, wait_for
+from hybrid_rrf.utils.introspection import altered, is_stock, state_of
 
 _SCORED = "similarity_search_with_score"
 _METHODS = {

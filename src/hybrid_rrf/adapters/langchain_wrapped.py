@@ -8,14 +8,14 @@ from langchain_core.runnables.config import merge_configs, set_config_context
 from langchain_core.runnables.configurable import DynamicRunnable
 
 from hybrid_rrf.adapters import registry
-from hybrid_rrf.adapters.inspection import altered, is_stock
 from hybrid_rrf.adapters.langchain_any import LangChainLeg
 from hybrid_rrf.adapters.langchain_runs import search_as_run
 from hybrid_rrf.core.capabilities import Wraps
-from hybrid_rrf.core.errors import FilterError
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import all_of
 from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
+from hybrid_rrf.errors import FilterError
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import all_of
+from hybrid_rrf.utils.introspection import altered, is_stock
 
 _BINDINGS = ("RunnableBinding", "FilterBinding")
 

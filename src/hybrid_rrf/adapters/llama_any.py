@@ -7,10 +7,10 @@ from llama_index.core.schema import QueryBundle
 
 from hybrid_rrf.adapters.depth import ranking_of
 from hybrid_rrf.adapters.general import GeneralLeg
-from hybrid_rrf.adapters.inspection import is_stock
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction
 from hybrid_rrf.core.running import once
 from hybrid_rrf.core.threads import called_from_async, wait_for
+from hybrid_rrf.utils.introspection import is_stock
 
 
 class LlamaIndexLeg(GeneralLeg):

@@ -9,7 +9,6 @@ from llama_index.core.indices.vector_store.retrievers import VectorIndexRetrieve
 from llama_index.core.schema import QueryBundle
 from llama_index.core.vector_stores import FilterOperator, MetadataFilter, MetadataFilters
 
-from hybrid_rrf.adapters.inspection import altered, is_stock
 from hybrid_rrf.adapters.llama_any import LlamaIndexLeg
 from hybrid_rrf.adapters.restrictions import read_filter
 from hybrid_rrf.adapters.vector import VectorLeg
@@ -17,10 +16,10 @@ from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.backends.registry import backend_for_leg
 from hybrid_rrf.core.capabilities import Record
 from hybrid_rrf.core.chunks import Chunk, to_chunk
-from hybrid_rrf.core.filters import Condition, Filter, conjuncts
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction
-from hybrid_rrf.core.memo import memo
-from hybrid_rrf.core.stored_nodes import OVERWRITTEN_KEYS
+from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
+from hybrid_rrf.filters.tree import Condition, Filter, conjuncts
+from hybrid_rrf.utils.introspection import altered, is_stock, memo
 
 # Many stores paste keys and values into a query of their own, so only harmless ones are sent.
 _PLAIN_KEY, _PLAIN_TEXT = re.compile(r"[A-Za-z_]\w*"), re.compile(r"\w[\w .,@:/+-]*")

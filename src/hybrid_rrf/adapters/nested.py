@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from hybrid_rrf.adapters.inspection import is_stock
 from hybrid_rrf.core.capabilities import Refreshes, Scans, offering
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.filter_syntax import parse_filter
 from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
 from hybrid_rrf.core.pipeline import search
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.utils.introspection import is_stock
 
 
 class NestedLeg(Leg, Refreshes, Scans):

@@ -8,18 +8,18 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from hybrid_rrf.adapters.general import StandsIn
-from hybrid_rrf.adapters.inspection import is_stock
 from hybrid_rrf.adapters.langchain_any import LegRetriever
 from hybrid_rrf.adapters.scored import best_rows
-from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.capabilities import Copy
 from hybrid_rrf.core.chunks import Chunk, to_chunk
+from hybrid_rrf.core.fusion import keyword_confidence
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.threads import ForkSafeLock
-from hybrid_rrf.core.weighing import keyword_confidence
 from hybrid_rrf.lexical.analysis import Analyzer
-from hybrid_rrf.lexical.order import exact_first
+from hybrid_rrf.lexical.bm25 import exact_first
 from hybrid_rrf.lexical.postings import Postings
+from hybrid_rrf.utils.arrays import Array
+from hybrid_rrf.utils.introspection import is_stock
 
 _OWNERS = ("hybrid_rrf.langchain.rank_bm25", "langchain_community.retrievers.bm25")
 _inverted: WeakKeyDictionary[Any, tuple[Any, Postings, Array]] = WeakKeyDictionary()

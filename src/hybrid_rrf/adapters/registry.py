@@ -6,8 +6,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from hybrid_rrf.core.chunks import is_a
 from hybrid_rrf.core.legs import Leg
+from hybrid_rrf.utils.introspection import is_a
 
 ENTRY_POINT_GROUP = "hybrid_rrf.adapters"
 RUNNABLE = ("langchain_core.runnables.base", "Runnable")

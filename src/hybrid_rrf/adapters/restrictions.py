@@ -7,14 +7,14 @@ from typing import Any
 
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.errors import FilterError
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Filter, all_of
 from hybrid_rrf.core.legs import OpaqueFilter, Restriction, StoreFilter
-from hybrid_rrf.core.memo import recent
 from hybrid_rrf.core.pairing import agree
-from hybrid_rrf.core.scope import written_filter
-from hybrid_rrf.core.translation import Dialect
+from hybrid_rrf.core.plan import written_filter
+from hybrid_rrf.errors import FilterError
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.translation import Dialect
+from hybrid_rrf.filters.tree import Filter, all_of
+from hybrid_rrf.utils.introspection import recent
 
 FILTER_NAMES = frozenset(
     {"filter", "filters", "where", "expr", "pre_filter", "search_filter", "extra_filters"}

@@ -5,9 +5,9 @@ from itertools import islice
 
 import numpy as np
 
-from hybrid_rrf.core.arrays import Array, leaders
 from hybrid_rrf.core.chunks import Metadata
 from hybrid_rrf.core.legs import Request
+from hybrid_rrf.utils.arrays import Array, leaders
 
 
 def best_rows(

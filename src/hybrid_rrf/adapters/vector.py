@@ -16,9 +16,9 @@ from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.backends.search import nearest_eligible
 from hybrid_rrf.core.capabilities import Record, Scans
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.filters import all_of
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction, StoreFilter
 from hybrid_rrf.core.running import once
+from hybrid_rrf.filters.tree import all_of
 
 
 class StoreRetriever(Protocol):

@@ -2,7 +2,7 @@
 
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
 from hybrid_rrf.backends.registry import backend_for
-from hybrid_rrf.core.translation import Dialect, translate
+from hybrid_rrf.filters.translation import Dialect, translate
 
 __all__ = [
     "COSINE",

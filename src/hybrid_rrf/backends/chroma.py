@@ -11,13 +11,13 @@ from chromadb.api.types import validate_where
 
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
 from hybrid_rrf.backends.pushdown import is_sendable
-from hybrid_rrf.core.arrays import Array, pages
 from hybrid_rrf.core.chunks import Chunk, Metadata
-from hybrid_rrf.core.filters import COMPARISONS, Condition, Filter, conditions_of
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.memo import memo, recent
-from hybrid_rrf.core.stored_nodes import OVERWRITTEN_KEYS, from_flat, to_flat
-from hybrid_rrf.core.translation import Dialect, join_dictionaries, joined, translate
+from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS, from_flat, to_flat
+from hybrid_rrf.filters.translation import Dialect, join_dictionaries, joined, translate
+from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, conditions_of
+from hybrid_rrf.utils.arrays import Array, pages
+from hybrid_rrf.utils.introspection import memo, recent
 
 T = TypeVar("T")
 Where = dict[str, Any] | None

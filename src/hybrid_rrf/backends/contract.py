@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from hybrid_rrf.backends.protocol import Backend
-from hybrid_rrf.core.arrays import unit
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import passes
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import passes
+from hybrid_rrf.utils.arrays import unit
 
 DIMENSION = 32
 _VECTORS = unit(np.random.default_rng(0).normal(size=(121, DIMENSION)).astype(np.float32))

@@ -8,10 +8,10 @@ from typing import Any
 import faiss
 
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend
-from hybrid_rrf.core.arrays import Array, unit
 from hybrid_rrf.core.chunks import Chunk, to_chunk
-from hybrid_rrf.core.filters import Filter, passes
 from hybrid_rrf.core.legs import Ranking
+from hybrid_rrf.filters.tree import Filter, passes
+from hybrid_rrf.utils.arrays import Array, unit
 
 _OVERFETCH = 8  # under a filter: one deep search costs FAISS much less than two shallow ones
 _METRICS = {faiss.METRIC_L2: EUCLIDEAN, faiss.METRIC_INNER_PRODUCT: INNER_PRODUCT}

@@ -8,12 +8,12 @@ import numpy as np
 
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
 from hybrid_rrf.backends.pushdown import SIGNS, is_sendable, pushable
-from hybrid_rrf.core.arrays import Array, pages
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.filters import Condition, Filter
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.stored_nodes import from_flat
-from hybrid_rrf.core.translation import joined, translate
+from hybrid_rrf.core.nodes import from_flat
+from hybrid_rrf.filters.translation import joined, translate
+from hybrid_rrf.filters.tree import Condition, Filter
+from hybrid_rrf.utils.arrays import Array, pages
 
 _PAGE = 2000
 _METRICS = {None: EUCLIDEAN, "l2": EUCLIDEAN, "cosine": COSINE, "dot": INNER_PRODUCT}

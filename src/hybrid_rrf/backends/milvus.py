@@ -10,13 +10,13 @@ import numpy as np
 
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
 from hybrid_rrf.backends.pushdown import SIGNS, is_sendable, pushable
-from hybrid_rrf.core.arrays import Array, pages
-from hybrid_rrf.core.chunks import Chunk, is_a
-from hybrid_rrf.core.filters import Condition, Filter, typed
+from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.memo import recent
-from hybrid_rrf.core.stored_nodes import from_flat
-from hybrid_rrf.core.translation import translate
+from hybrid_rrf.core.nodes import from_flat
+from hybrid_rrf.filters.translation import translate
+from hybrid_rrf.filters.tree import Condition, Filter, typed
+from hybrid_rrf.utils.arrays import Array, pages
+from hybrid_rrf.utils.introspection import is_a, recent
 
 _METRICS = {"COSINE": COSINE, "IP": INNER_PRODUCT, "L2": EUCLIDEAN}
 _PAGE, _MOST_HITS, _MOST_VALUES, _FEW_ROWS = 4096, 16_384, 256, 1000

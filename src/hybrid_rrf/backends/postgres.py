@@ -14,13 +14,14 @@ from hybrid_rrf.backends import postgres_table
 from hybrid_rrf.backends.postgres_table import Table, untyped
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend
 from hybrid_rrf.backends.pushdown import SIGNS, is_sendable, pushable
-from hybrid_rrf.core.arrays import Array
-from hybrid_rrf.core.chunks import Chunk, is_a
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Condition, Filter
+from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.stored_nodes import from_flat
-from hybrid_rrf.core.translation import Dialect, translate
+from hybrid_rrf.core.nodes import from_flat
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.translation import Dialect, translate
+from hybrid_rrf.filters.tree import Condition, Filter
+from hybrid_rrf.utils.arrays import Array
+from hybrid_rrf.utils.introspection import is_a
 
 _PAGE, _MOST_VALUES, _MOST_EF_SEARCH, _FACTS_SECONDS = 2000, 1000, 1000, 10
 # For each of pgvector's operators: its metric, and the score for one of its distances.

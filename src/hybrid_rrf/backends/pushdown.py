@@ -6,9 +6,9 @@ from datetime import date
 from typing import Any
 
 from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS
-from hybrid_rrf.core.filters import COMPARISONS, Condition, Filter, Not, conditions_of, group, typed
-from hybrid_rrf.core.stored_nodes import OVERWRITTEN_KEYS
-from hybrid_rrf.core.translation import Dialect, translate
+from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
+from hybrid_rrf.filters.translation import Dialect, translate
+from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, Not, conditions_of, group, typed
 
 SIGNS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
 _OUR_DIALECT = Dialect(matches_in_lists=True, negation_keeps_missing=True)

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from hybrid_rrf.backends.protocol import Backend
-from hybrid_rrf.core.chunks import is_a
+from hybrid_rrf.utils.introspection import is_a
 
 # The module for each class of store. It has `attach(store, index)`, where `index`
 # is LlamaIndex's VectorStoreIndex or None, and gives None for a set-up that it cannot serve.

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from hybrid_rrf.backends.protocol import Backend
-from hybrid_rrf.core.arrays import Array
-from hybrid_rrf.core.filters import NOTHING, Filter
 from hybrid_rrf.core.legs import Ranking
+from hybrid_rrf.filters.tree import NOTHING, Filter
+from hybrid_rrf.utils.arrays import Array
 
 _DEPTHS = (1, 4, 16)
 

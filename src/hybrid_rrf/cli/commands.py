@@ -12,18 +12,18 @@ import platformdirs
 
 import hybrid_rrf
 from hybrid_rrf.core import pipeline
-from hybrid_rrf.core.errors import FilterError, require
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import COMPARISONS, Filter, conditions_of, keys_of, look_up
 from hybrid_rrf.core.plan import Options, Plan
-from hybrid_rrf.core.rendering import printable
 from hybrid_rrf.core.settings import Settings, unpack_settings
+from hybrid_rrf.errors import FilterError, require
 from hybrid_rrf.files.documents import digest
 from hybrid_rrf.files.folder import FILE_KEY, is_beir, sync
-from hybrid_rrf.index.embedded.database import is_index
-from hybrid_rrf.index.embedding import Embedder
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import COMPARISONS, Filter, conditions_of, keys_of, look_up
+from hybrid_rrf.index.embedding.embedder import Embedder
+from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL
 from hybrid_rrf.index.hybrid_index import HybridIndex
-from hybrid_rrf.index.local_model import DEFAULT_MODEL
+from hybrid_rrf.index.stores.folder.database import is_index
+from hybrid_rrf.utils.rendering import printable
 
 
 def search(arguments: Namespace) -> None:

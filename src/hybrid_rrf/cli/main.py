@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hybrid_rrf import __version__
-from hybrid_rrf.core.rendering import printable
+from hybrid_rrf.utils.rendering import printable
 
 FAILED, INTERRUPTED = 2, 130
 

@@ -5,9 +5,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from hybrid_rrf.core.rendering import printable
 from hybrid_rrf.core.results import Hit, SearchResult
 from hybrid_rrf.lexical.analysis import Analyzer
+from hybrid_rrf.utils.rendering import printable
 
 _EXCERPT, _LEAD_IN, _MOST_MATCHES = 200, 6, 8
 _PUNCTUATION = ".,;:!?()[]{}<>\"'`*"

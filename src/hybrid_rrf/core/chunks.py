@@ -1,7 +1,6 @@
 """One shape for a chunk, whichever framework it came from."""
 
 import copy
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +10,16 @@ Metadata = dict[str, Any]
 # LlamaIndex's stores file the id of a node's source document under each of these keys.
 SOURCE_DOCUMENT_KEYS = ("ref_doc_id", "doc_id", "document_id")
 SOURCE, PARENT = "1", "4"  # LlamaIndex's names for these links between nodes
+# What a search adds to a hit's metadata. They say nothing about which chunk it is.
+ANNOTATION_KEYS = (
+    "rrf_notice",
+    "rrf_id",
+    "rrf_rank",
+    "rrf_score",
+    "rrf_rule",
+    "rrf_legs",
+    "rrf_notes",
+)
 _CONTAINERS = (list, dict, set)
 _RECORD_KEYS = ("id", "text", "metadata", "vector", "embedding")
 
@@ -49,12 +58,6 @@ class Chunk:
 def _read(part: Any, name: str) -> Any:
     """A field of a node, or of a part of one, whether it is an object or was stored."""
     return part.get(name) if isinstance(part, dict) else getattr(part, name, None)
-
-
-def is_a(thing: object, module: str, name: str) -> bool:
-    """`isinstance` without the import: an object of a class means that its module is loaded."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(thing, kind)
 
 
 def copy_metadata(metadata: Metadata) -> Metadata:
@@ -136,3 +139,19 @@ def revised_node(original: Any, id_: str | None, text: str, metadata: Metadata) 
         if getattr(node, "start_char_idx", None) is not None:
             node.end_char_idx = node.start_char_idx + len(text)
     return node
+
+
+def repaired(text: str) -> str:
+    """The text with split pairs joined, and U+FFFD in place of each half that stands alone."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def encodable(value: Any) -> Any:
+    """A name, or metadata, with each surrogate spelled out, so that two names never become one."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {encodable(key): encodable(item) for key, item in value.items()}
+    return list(map(encodable, value)) if isinstance(value, list) else value

@@ -9,10 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-from hybrid_rrf.core.annotation import ANNOTATION_KEYS
-from hybrid_rrf.core.chunks import Chunk, Metadata, revised, to_chunk
-from hybrid_rrf.core.filters import Condition, Filter, Not, group, look_up, typed
-from hybrid_rrf.core.unicode import repaired
+from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk, Metadata, repaired, revised, to_chunk
+from hybrid_rrf.filters.tree import Condition, Filter, Not, group, look_up, typed
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.filters import Filter, passes
+from hybrid_rrf.filters.tree import Filter, passes
+from hybrid_rrf.utils.arrays import Array
 
 _WIDENING = 4
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from hybrid_rrf.core.annotation import ANNOTATION_KEYS
-from hybrid_rrf.core.chunks import PARENT, SOURCE, Chunk, revised, to_chunk
+from hybrid_rrf.core.chunks import ANNOTATION_KEYS, PARENT, SOURCE, Chunk, revised, to_chunk
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
 
 T = TypeVar("T")

@@ -1,13 +1,12 @@
 """Decide which hits are one chunk: by id, and where ids cannot tell, by content."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
-from hybrid_rrf.core.annotation import ANNOTATION_KEYS
-from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk
 from hybrid_rrf.core.identity import (
     DEFAULT_PLACE_KEYS,
     PlaceKeys,
@@ -17,9 +16,9 @@ from hybrid_rrf.core.identity import (
     is_volatile,
 )
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.plan import IdKey
-from hybrid_rrf.core.stored_nodes import from_flat
+from hybrid_rrf.core.nodes import from_flat
 
+IdKey = str | Callable[[Chunk], Any] | None
 # Stores and rerankers add these, each with a meaning of its own.
 _ADDED_KEYS = frozenset(
     {*ANNOTATION_KEYS, "_id", "_collection_name", "pk"}

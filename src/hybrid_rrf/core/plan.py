@@ -1,15 +1,16 @@
-"""A retriever's legs and options, checked and ready for a search."""
+"""A retriever's legs and options, checked, and the one set of chunks that a search may return."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from hybrid_rrf.core.capabilities import Local
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.fusion import Fusion, RankedList, fuse_lists
+from hybrid_rrf.core.fusion import AUTO_C, Fusion, RankedList, auto_weights, fuse_lists
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
-from hybrid_rrf.core.legs import Leg
+from hybrid_rrf.core.legs import Leg, OpaqueFilter, Restriction, StoreFilter
+from hybrid_rrf.core.pairing import IdKey
 from hybrid_rrf.core.settings import (
     DEFAULT_C,
     RERANK,
@@ -18,10 +19,16 @@ from hybrid_rrf.core.settings import (
     Settings,
     is_number,
 )
-from hybrid_rrf.core.weighing import AUTO_C, auto_weights
+from hybrid_rrf.errors import FilterError
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import Filter, all_of, passes, pins
 
-IdKey = str | Callable[[Chunk], Any] | None
 Reranker = Callable[[str, Sequence[Chunk]], RankedList]
+StoreCheck = Callable[[Sequence[Chunk]], Sequence[bool]]
+_REMEDY = (
+    "Move the filter to the hybrid retriever, where it binds every leg. "
+    "Only if the legs are meant to see different chunks, pass share_filters=False."
+)
 
 
 @dataclass(eq=False)
@@ -109,3 +116,65 @@ def _check(legs: Mapping[str, Leg], options: Options) -> None:
         raise TypeError("share_filters and recheck must each be True or False.")
     if options.rerank is not None and RERANK in legs:
         raise ValueError(f"The reranker votes as {RERANK!r}. Give that leg another name.")
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """What one search may return."""
+
+    filter: Filter | None  # all that can be written as a filter
+    filters: Mapping[str, Filter | None]  # what each leg's hits must pass
+    store_checks: Mapping[str, Sequence[StoreCheck]]  # other legs' stores that must admit them
+
+    def allows(self, chunk: Chunk) -> bool:
+        """Whether a chunk that no leg returned passes all that any leg is held to."""
+        checks = [check for own in self.store_checks.values() for check in own]
+        filters = [self.filter, *self.filters.values()]
+        return all(passes(f, chunk.fields) for f in filters) and all(c([chunk])[0] for c in checks)
+
+
+def scope_of(plan: Plan, call_filter: Any = None) -> Scope:
+    """Read the filters anew, since users change a retriever's filter between calls."""
+    common = all_of(parse_filter(plan.options.filter), parse_filter(call_filter))
+    shared = plan.options.share_filters
+    carried = {name: leg.own_filters() if shared else () for name, leg in plan.legs.items()}
+    readable = {name: where for name, own in carried.items() if (where := written_filter(own))}
+    if len(set(readable.values())) > 1:
+        raise FilterError(f"The legs {list(readable)} carry different filters. {_REMEDY}")
+    whole = all_of(common, *readable.values())
+
+    everyones = [restriction for own in carried.values() for restriction in own]
+    common = all_of(common, *(r for r in everyones if isinstance(r, Filter)))
+    filters, checks = {}, {}
+    for name, own in carried.items():
+        for opaque in (r for r in own if isinstance(r, OpaqueFilter) and len(carried) > 1):
+            if not (whole and opaque.follows_from(whole)):
+                raise FilterError(
+                    f"The leg {name!r} has a filter that cannot be applied to the other legs "
+                    f"({opaque.description}). {_REMEDY}"
+                )
+        applied = [r for r in own if isinstance(r, StoreFilter)]
+        written = [r.written for r in applied]
+        others = [r for r in everyones if isinstance(r, StoreFilter) and r.written not in written]
+        filters[name] = all_of(
+            common, *(r.for_owner for r in applied), *(r.for_others for r in others)
+        )
+        checks[name] = [r.admits for r in others if r.admits]
+    return Scope(whole, filters, checks)
+
+
+def check_required(plan: Plan, scope: Scope) -> None:
+    """Refuse a search that does not name its tenant, or whatever else `require_filter` lists."""
+    keys = plan.options.require_filter or ()
+    for key in [keys] if isinstance(keys, str) else keys:
+        if not pins(scope.filter, key):
+            raise FilterError(
+                f"This retriever requires a filter on {key!r}, and this search could pass chunks "
+                f'with any value of it. Give filter={{{key!r}: value}}, or a list under "$in".'
+            )
+
+
+def written_filter(restrictions: Iterable[Restriction]) -> Filter | None:
+    """Those of a leg's restrictions that can be read as filters, as one."""
+    written = (r.written if isinstance(r, StoreFilter) else r for r in restrictions)
+    return all_of(*(where for where in written if isinstance(where, Filter)))

@@ -9,8 +9,8 @@ from functools import partial
 from hybrid_rrf.core.capabilities import Copy, Record, offering
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Leg, Ranking, Remote
-from hybrid_rrf.core.memo import memo
 from hybrid_rrf.core.pairing import agree
+from hybrid_rrf.utils.introspection import memo
 
 _SAMPLE, _SHARE_OF_A_COPY = 64, 3 / 4
 _SECONDS_BETWEEN_LOOKS = 30  # a store may be filled after the retriever is made

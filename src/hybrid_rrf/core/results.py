@@ -1,15 +1,20 @@
 """What a search returns: annotated copies of the best chunks, and all that lay behind them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, overload
 
-from hybrid_rrf.core.annotation import NOTICE
-from hybrid_rrf.core.chunks import Chunk, copy_metadata
-from hybrid_rrf.core.filters import Filter
+from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk, copy_metadata, to_chunk
 from hybrid_rrf.core.fusion import Fused, Fusion
-from hybrid_rrf.core.rendering import render
+from hybrid_rrf.filters.tree import Filter
+from hybrid_rrf.utils.rendering import render
+
+NOTICE = "ranking, not verification"
+EXPLANATION = (
+    f"These passages are a {NOTICE}: a high rank does not show that a passage is true, "
+    "current or an answer to the question."
+)
 
 
 @dataclass(slots=True)
@@ -92,3 +97,25 @@ class SearchResult(Sequence[Hit]):
 
     def _repr_html_(self) -> str:
         return render("search.html", result=self)
+
+
+class AnnotatedMetadata(dict[str, Any]):
+    """Metadata whose annotation does not count in `==`, so that one chunk is always one chunk."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, dict) and _unannotated(self) == _unannotated(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _unannotated(metadata: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metadata.items() if key not in ANNOTATION_KEYS}
+
+
+def format_context(results: Iterable[Any]) -> str:
+    """Write documents, nodes or hits as a model's context, with the notice and each chunk's id."""
+    chunks = [to_chunk(result) for result in results]
+    # Some rerankers drop a document's id, but they keep its metadata.
+    passages = [f"[id: {c.id or c.metadata.get('rrf_id')}]\n{c.text}" for c in chunks]
+    return "\n\n".join([EXPLANATION, *(passages or ["No passage was found."])])

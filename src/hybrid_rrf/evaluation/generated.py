@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hybrid_rrf.core.chunks import to_chunk
-from hybrid_rrf.core.exact import codes_in
+from hybrid_rrf.core.spelling import codes_in
 
 _RARE, _LENGTHS = 3, range(4, 61)
 

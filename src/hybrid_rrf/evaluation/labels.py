@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from hybrid_rrf.core.capabilities import Scans, offering
 from hybrid_rrf.core.chunks import Metadata
-from hybrid_rrf.core.filters import passes
 from hybrid_rrf.core.pairing import keyed_id
 from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.evaluation.passages import comparable, held_by
 from hybrid_rrf.evaluation.runs import QueryRun
+from hybrid_rrf.filters.tree import passes
 
 Stored = dict[str, list[Metadata]]  # the fields of the chunks under each label
 

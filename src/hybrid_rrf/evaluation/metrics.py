@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from hybrid_rrf.core.arrays import Array
+from hybrid_rrf.utils.arrays import Array
 
 METRICS = ("candidate_recall", "recall", "ndcg", "mrr")
 # Below this, a few like differences give an interval of no width, which would prove anything.

@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from hybrid_rrf.core.rendering import printable, render
 from hybrid_rrf.evaluation.metrics import METRICS
 from hybrid_rrf.evaluation.runs import FUSED, REASONS
+from hybrid_rrf.utils.rendering import printable, render
 
 if TYPE_CHECKING:
     from hybrid_rrf.evaluation.report import Report

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hybrid_rrf.core.exact import codes_in, only_names
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Filter
 from hybrid_rrf.core.pipeline import checked_query
+from hybrid_rrf.core.spelling import codes_in, only_names
 from hybrid_rrf.evaluation.passages import comparable
 from hybrid_rrf.files.formats import FileError, read_file
 from hybrid_rrf.files.tables import DELIMITED, TABLES, column_name, read_rows, take
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import Filter
 
 ALL = "all"
 _IDS, _TEXTS = ("id", "_id", "query_id", "qid"), ("query", "question", "text")

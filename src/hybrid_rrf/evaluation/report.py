@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_rrf.core.annotation import NOTICE
 from hybrid_rrf.core.plan import Plan
+from hybrid_rrf.core.results import NOTICE
 from hybrid_rrf.core.settings import RERANK, check_count
 from hybrid_rrf.evaluation import output
 from hybrid_rrf.evaluation.findings import findings
@@ -19,7 +19,7 @@ from hybrid_rrf.evaluation.labels import match_labels
 from hybrid_rrf.evaluation.metrics import Difference, Judge
 from hybrid_rrf.evaluation.queries import ALL, Queries, load_queries
 from hybrid_rrf.evaluation.runs import BEFORE_RERANK, FUSED, QueryRun, run_query
-from hybrid_rrf.index.embedding import LOCAL_PREFIX, to_embedder
+from hybrid_rrf.index.embedding.embedder import LOCAL_PREFIX, to_embedder
 from hybrid_rrf.index.legs import IndexLeg, SemanticLeg
 
 

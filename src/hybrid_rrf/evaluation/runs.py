@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import all_of
 from hybrid_rrf.core.pipeline import search
 from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.evaluation.passages import comparable, held_by
 from hybrid_rrf.evaluation.queries import LabelledQuery
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import all_of
 
 # A report's names for the order that a search returns, and for that order without its reranker.
 FUSED, BEFORE_RERANK = "fused", "before_rerank"

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.fusion import has_scores
 from hybrid_rrf.core.settings import Settings
 from hybrid_rrf.evaluation.metrics import Difference
@@ -16,6 +15,7 @@ from hybrid_rrf.evaluation.output import plain_table
 from hybrid_rrf.evaluation.queries import ALL, Queries
 from hybrid_rrf.evaluation.report import Report, evaluate
 from hybrid_rrf.evaluation.runs import FUSED
+from hybrid_rrf.utils.arrays import Array
 
 _CONSTANTS = (1, 3, 10, 30, 60)
 _FACTORS = (2.0, 0.5, 4.0, 0.25, 10.0, 0.1)

@@ -9,9 +9,9 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.files.documents import SUFFIXES, digest, read_chunks
 from hybrid_rrf.files.formats import FileError, read_file
 from hybrid_rrf.files.tables import TABLES
-from hybrid_rrf.index.embedded.database import is_index
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.records import checked
+from hybrid_rrf.index.stores.folder.database import is_index
 
 # Under this key each chunk has a tag, FOLDER/SOURCE@VERSION, for the file that it was read from.
 # Its `source` and `version` would not do, because a record may bring its own.

@@ -9,27 +9,26 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hybrid_rrf.backends.registry import attached, backend_for, own_embedding
 from hybrid_rrf.core import pipeline
-from hybrid_rrf.core.arrays import pages
-from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.errors import FilterError, StoreError, require
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Filter
+from hybrid_rrf.core.chunks import Chunk, encodable
 from hybrid_rrf.core.identity import PlaceKeys
 from hybrid_rrf.core.legs import Leg
 from hybrid_rrf.core.plan import Options, Plan
 from hybrid_rrf.core.results import SearchResult
-from hybrid_rrf.core.unicode import encodable
-from hybrid_rrf.index.embedded.store import LocalStore
-from hybrid_rrf.index.embedding import LOCAL_PREFIX, choose_embedder, other_model
+from hybrid_rrf.errors import FilterError, StoreError, require
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import Filter
+from hybrid_rrf.index.embedding.embedder import LOCAL_PREFIX, choose_embedder, other_model
+from hybrid_rrf.index.embedding.local_model import check_name
+from hybrid_rrf.index.embedding.model_check import ModelCheck
 from hybrid_rrf.index.legs import LexicalLeg, SemanticLeg
-from hybrid_rrf.index.local_model import check_name
-from hybrid_rrf.index.memory import MemoryStore
-from hybrid_rrf.index.mirror import MirrorStore
-from hybrid_rrf.index.model_check import ModelCheck
 from hybrid_rrf.index.records import checked
 from hybrid_rrf.index.replacement import FormerIds, Replacement
 from hybrid_rrf.index.searched_text import searched_text
-from hybrid_rrf.index.store import IndexSettings, Store
+from hybrid_rrf.index.stores.folder.store import LocalStore
+from hybrid_rrf.index.stores.memory.store import MemoryStore
+from hybrid_rrf.index.stores.mirror import MirrorStore
+from hybrid_rrf.index.stores.protocol import IndexSettings, Store
+from hybrid_rrf.utils.arrays import pages
 
 if TYPE_CHECKING:
     from hybrid_rrf import langchain, llama_index
@@ -107,7 +106,7 @@ class HybridIndex:
         `reanalyze` rewrites the terms of an index that was written with another stemmer version.
         """
         require("opensearchpy", "opensearch")
-        from hybrid_rrf.index.opensearch.store import OpenSearchStore
+        from hybrid_rrf.index.stores.opensearch.store import OpenSearchStore
 
         store = OpenSearchStore(client, name, shards, replicas, reanalyze)
         return cls.__new__(cls)._open(store, embedding, **options)

@@ -9,25 +9,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from hybrid_rrf.core.arrays import Array
 from hybrid_rrf.core.capabilities import Local, Refreshes, Scans
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.errors import StoreError
+from hybrid_rrf.core.fusion import keyword_confidence
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.running import has_spare_core, once
-from hybrid_rrf.core.weighing import keyword_confidence
-from hybrid_rrf.index.embedding import Embedder
-from hybrid_rrf.index.memory import MemoryStore
-from hybrid_rrf.index.mirror import MirrorView
-from hybrid_rrf.index.model_check import ModelCheck
+from hybrid_rrf.errors import StoreError
+from hybrid_rrf.index.embedding.embedder import Embedder
+from hybrid_rrf.index.embedding.model_check import ModelCheck
 from hybrid_rrf.index.records import as_vector
 from hybrid_rrf.index.searched_text import searched_text
-from hybrid_rrf.index.snapshot import Snapshot
-from hybrid_rrf.index.store import Store, View
+from hybrid_rrf.index.stores.memory.snapshot import Snapshot
+from hybrid_rrf.index.stores.memory.store import MemoryStore
+from hybrid_rrf.index.stores.mirror import MirrorView
+from hybrid_rrf.index.stores.protocol import Store, View
 from hybrid_rrf.index.trust import Literacy
 from hybrid_rrf.lexical.analysis import script_of
-from hybrid_rrf.lexical.order import exact_first
+from hybrid_rrf.lexical.bm25 import exact_first
+from hybrid_rrf.utils.arrays import Array
 
 _QUERIES_A_SCAN = 32
 _WORTH_A_THREAD = 10_000  # chunks

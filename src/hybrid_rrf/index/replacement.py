@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.filters import Condition, Filter, all_of, passes, typed
+from hybrid_rrf.core.chunks import Chunk, encodable
 from hybrid_rrf.core.identity import (
     DerivedId,
     PlaceKeys,
@@ -16,8 +15,8 @@ from hybrid_rrf.core.identity import (
     other_metadata,
     place_as_text,
 )
-from hybrid_rrf.core.unicode import encodable
-from hybrid_rrf.index.store import Store
+from hybrid_rrf.filters.tree import Condition, Filter, all_of, passes, typed
+from hybrid_rrf.index.stores.protocol import Store
 
 # How many of a derived id's first characters cover its text and place, and its owner as well.
 _CONTENT, _CONTENT_AND_OWNER = 8, 23

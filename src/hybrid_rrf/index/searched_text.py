@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.filters import look_up
-from hybrid_rrf.core.stored_nodes import node_fields
-from hybrid_rrf.core.unicode import repaired
+from hybrid_rrf.core.chunks import Chunk, repaired
+from hybrid_rrf.core.nodes import node_fields
+from hybrid_rrf.filters.tree import look_up
 
 
 def searched_text(chunk: Chunk, search_metadata: Sequence[str]) -> str:

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from hybrid_rrf.core.arrays import unit
-from hybrid_rrf.core.errors import StoreError
 from hybrid_rrf.core.legs import Confidence, Request
-from hybrid_rrf.index.store import Store, View
+from hybrid_rrf.errors import StoreError
+from hybrid_rrf.index.stores.protocol import Store, View
 from hybrid_rrf.lexical.analysis import SCRIPT
+from hybrid_rrf.utils.arrays import unit
 
 _SAMPLE, _FIRST_LOOK, _FEWEST_PAIRS, _PROBE_CHARACTERS = 128, 32, 24, 600
 # A neighbour's BM25 score, as a share of the chunk's own: lower is chance, higher is a copy.

@@ -10,8 +10,8 @@ from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, 
 from langchain_core.runnables.configurable import RunnableConfigurableFields
 
 from hybrid_rrf.adapters.langchain_wrapped import narrowed
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import all_of, conjuncts, keys_of, pins
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import all_of, conjuncts, keys_of, pins
 
 
 def _narrowing(name: str) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 from langchain_core.embeddings import Embeddings
 
-from hybrid_rrf.index.local_model import DEFAULT_MODEL, LocalModel
+from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 
 
 class LocalEmbeddings(Embeddings):

@@ -9,9 +9,9 @@ from langchain_core.prompts import PromptTemplate
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import StructuredTool
 
-from hybrid_rrf.core.annotation import EXPLANATION, format_context
-from hybrid_rrf.core.errors import FilterError
-from hybrid_rrf.core.filter_syntax import parse_filter
+from hybrid_rrf.core.results import EXPLANATION, format_context
+from hybrid_rrf.errors import FilterError
+from hybrid_rrf.filters.syntax import parse_filter
 
 # For `document_prompt=`. A prompt can read only metadata, so the id is there too, as `rrf_id`.
 DOCUMENT_PROMPT = PromptTemplate.from_template("[id: {rrf_id}] ({rrf_notice})\n{page_content}")

@@ -13,21 +13,21 @@ from langchain_core.runnables.config import get_config_list, set_config_context
 from langchain_core.runnables.utils import ConfigurableFieldSpec, get_unique_config_specs
 from pydantic import ConfigDict, PrivateAttr
 
-from hybrid_rrf.adapters.inspection import is_stock, parameters
 from hybrid_rrf.adapters.langchain_any import to_documents
 from hybrid_rrf.adapters.langchain_runs import search_as_run
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.capabilities import runs_inline
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import Filter, all_of, verdict
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.pacing import turn
 from hybrid_rrf.core.plan import Options
 from hybrid_rrf.core.running import BATCH_CONCURRENCY, run_batch
 from hybrid_rrf.core.threads import off_loop
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import Filter, all_of, verdict
 from hybrid_rrf.langchain import serialization
 from hybrid_rrf.langchain.binding import ConfigurableRetriever, by_binding, in_binding
 from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
+from hybrid_rrf.utils.introspection import is_stock, parameters
 
 _SEARCH, _ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
 

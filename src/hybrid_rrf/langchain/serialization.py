@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hybrid_rrf.core.chunks import is_a
-from hybrid_rrf.core.errors import StoreError
 from hybrid_rrf.core.identity import PlaceKeys
+from hybrid_rrf.errors import StoreError
+from hybrid_rrf.utils.introspection import is_a
 
 
 def dump_arguments(retrievers: Any, place_keys: PlaceKeys, rerank: Any) -> dict[str, Any]:
@@ -61,8 +61,8 @@ class _Withheld:
 
 
 def _open(folder: Path) -> Any:
-    from hybrid_rrf.index.embedded.database import is_index
     from hybrid_rrf.index.hybrid_index import HybridIndex
+    from hybrid_rrf.index.stores.folder.database import is_index
 
     if not is_index(folder):
         raise StoreError(f"The dump names an index at {folder}, and there is none.")

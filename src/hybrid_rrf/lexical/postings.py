@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_rrf.core.arrays import Array
+from hybrid_rrf.utils.arrays import Array
 
 _LARGEST_MERGE = 2_000_000  # bounds the memory that one merge borrows
 

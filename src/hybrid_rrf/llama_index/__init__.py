@@ -1,6 +1,6 @@
 """hybrid-rrf for LlamaIndex."""
 
-from hybrid_rrf.core.errors import require
+from hybrid_rrf.errors import require
 
 require("llama_index.core", "llama-index")
 

@@ -5,7 +5,7 @@ from functools import partial
 from llama_index.core.base.embeddings.base import BaseEmbedding
 
 from hybrid_rrf.core.threads import off_loop
-from hybrid_rrf.index.local_model import DEFAULT_MODEL, LocalModel
+from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 
 
 class LocalEmbedding(BaseEmbedding):

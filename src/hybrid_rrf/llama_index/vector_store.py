@@ -15,15 +15,15 @@ from llama_index.core.vector_stores.types import (
 )
 
 from hybrid_rrf.core import pipeline
-from hybrid_rrf.core.arrays import unit
-from hybrid_rrf.core.filter_syntax import parse_filter
-from hybrid_rrf.core.filters import all_of
 from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.core.threads import off_loop
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import all_of
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.legs import SemanticLeg
 from hybrid_rrf.index.records import as_vector
 from hybrid_rrf.llama_index.nodes import stored_node, to_node
+from hybrid_rrf.utils.arrays import unit
 
 _HYBRID_MODES, _LEXICAL_MODES = ("default", "hybrid", "semantic_hybrid"), ("text_search", "sparse")
 # Cosines to our own vector for a query: the same model's, and that of the query's mean with

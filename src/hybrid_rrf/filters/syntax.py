@@ -1,0 +1,161 @@
+"""Read a filter written as a dictionary or as LlamaIndex's `MetadataFilters`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hybrid_rrf.errors import FilterError
+from hybrid_rrf.filters.tree import (
+    COMPARISONS,
+    EVERYTHING,
+    NOTHING,
+    Condition,
+    Filter,
+    Group,
+    Not,
+    Typed,
+    group,
+    typed,
+)
+
+MAX_NESTING = 32
+MAX_CONDITIONS = 10_000
+MAX_VALUES = 1_000_000
+
+_OPERATORS = ("$eq", "$ne", *COMPARISONS, "$in", "$nin", "$contains", "$exists")
+_LLAMA_COMPARISONS = {
+    "==": "$eq",
+    "!=": "$ne",
+    ">": "$gt",
+    ">=": "$gte",
+    "<": "$lt",
+    "<=": "$lte",
+    "in": "$in",
+    "nin": "$nin",
+}
+_LLAMA_TEXT_MATCHES = {"text_match": "$substring", "text_match_insensitive": "$substring_any_case"}
+
+
+def parse_filter(source: Any) -> Filter | None:
+    """Check a user's filter and give it its meaning. None and `{}` give None: no filter."""
+    if source is None or isinstance(source, Condition | Not | Group):
+        return source
+    parsed = _Parser().read(source, 1)
+    return None if parsed == EVERYTHING else parsed
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self.conditions = self.values = 0
+
+    def read(self, source: Any, level: int) -> Filter:
+        self.count(conditions=1)
+        if level > MAX_NESTING:
+            raise FilterError(f"The filter nests more than {MAX_NESTING} levels deep. Flatten it.")
+        if not isinstance(source, Mapping):
+            return self.llama_index(source, level)
+        return _all([self.entry(key, value, level) for key, value in source.items()])
+
+    def entry(self, key: Any, value: Any, level: int) -> Filter:
+        if not isinstance(key, str):
+            raise FilterError(f"The filter key {key!r} is not a string.")
+        if key in ("$and", "$or"):
+            if not isinstance(value, list | tuple):
+                raise FilterError(f"{key} takes a list of filters, not {value!r:.80}.")
+            return group(key == "$and", [self.read(part, level + 1) for part in value])
+        if key == "$not":
+            return Not(self.read(value, level + 1))
+        if key.startswith("$"):
+            raise FilterError(
+                f"Unknown filter operator {key!r} in place of a key. Use $and, $or or $not, "
+                'or a condition such as {"year": {"$gte": 2020}}.'
+            )
+        tests = value if isinstance(value, Mapping) else {"$eq": value}
+        if not tests:
+            raise FilterError(f"The condition on {key!r} is empty. Give a value or an operator.")
+        return _all([self.test(key, op, operand, level) for op, operand in tests.items()])
+
+    def test(self, key: str, op: str, operand: Any, level: int) -> Filter:
+        self.count(conditions=1)
+        if op == "$not":
+            return Not(self.read({key: operand}, level + 1))
+        if op not in _OPERATORS:
+            raise FilterError(
+                f"Unknown filter operator {op!r} on {key!r}. Use one of {', '.join(_OPERATORS)}."
+            )
+        if op == "$exists":
+            if not isinstance(operand, bool):
+                raise FilterError(f"$exists on {key!r} takes True or False, not {operand!r:.80}.")
+            return Condition(key, op) if operand else Not(Condition(key, op))
+        if op == "$contains" or op in COMPARISONS:
+            value = _operand(key, op, operand)
+            if op != "$contains" and value[0] == "boolean":
+                raise FilterError(f"{op} on {key!r} cannot order True and False. Use $eq.")
+            return Condition(key, op, value)
+        values = [operand] if op in ("$eq", "$ne") else operand
+        if not isinstance(values, list | tuple | set | frozenset):
+            raise FilterError(f"{op} on {key!r} takes a list, not {operand!r:.80}.")
+        self.count(values=len(values))
+        operands = frozenset(_operand(key, op, value) for value in values)
+        member = Condition(key, "$in", operands) if operands else NOTHING
+        return member if op in ("$eq", "$in") else Not(member)
+
+    def llama_index(self, source: Any, level: int) -> Filter:
+        if hasattr(source, "filters") and hasattr(source, "condition"):
+            condition = getattr(source.condition, "value", "and")
+            parts = [self.read(part, level + 1) for part in source.filters]
+            if condition == "not":
+                return Not(group(False, parts)) if parts else EVERYTHING
+            return group(condition == "and", parts)
+        if not (hasattr(source, "operator") and hasattr(source, "key")):
+            raise FilterError(
+                'A filter is a dictionary such as {"team": "red"} or LlamaIndex\'s '
+                f"MetadataFilters, not a {type(source).__name__}."
+            )
+        key, name, value = source.key, source.operator.value, source.value
+        if name in _LLAMA_COMPARISONS:
+            return self.test(key, _LLAMA_COMPARISONS[name], value, level)
+        if name == "is_empty":
+            return Condition(key, "$is_empty")
+        if name in _LLAMA_TEXT_MATCHES and isinstance(value, str):
+            return Condition(key, _LLAMA_TEXT_MATCHES[name], typed(value))
+        if name in ("contains", "any", "all"):
+            values = value if name != "contains" and isinstance(value, list) else [value]
+            self.count(conditions=len(values))
+            if name == "all" and not values:
+                return Condition(key, "$exists")
+            return group(name == "all", [_holds(key, _operand(key, name, v)) for v in values])
+        raise FilterError(f"The filter operator {name!r} on {key!r} cannot take {value!r:.80}.")
+
+    def count(self, conditions: int = 0, values: int = 0) -> None:
+        self.conditions += conditions
+        self.values += values
+        if self.conditions > 2 * MAX_CONDITIONS or self.values > MAX_VALUES:
+            raise FilterError(
+                f"The filter is too large: the limits are {MAX_CONDITIONS:,} conditions and "
+                f"{MAX_VALUES:,} values. Use $in for long lists, or store a group key to filter on."
+            )
+
+
+def _operand(key: str, op: str, operand: Any) -> Typed:
+    kind, value = typed(operand)
+    if kind == "missing":
+        raise FilterError(
+            f"The filter compares {key!r} with None, which could let every chunk through. "
+            'Give a value, or ask for a missing key with {"$exists": False}.'
+        )
+    if kind in ("list", "other") or value != value:  # NaN equals nothing
+        raise FilterError(
+            f"{op} on {key!r} takes a string, number, boolean or date, not {operand!r:.80}. "
+            "Use $in for several values."
+        )
+    return kind, value
+
+
+def _all(parts: list[Filter]) -> Filter:
+    return parts[0] if len(parts) == 1 else group(True, parts)
+
+
+def _holds(key: str, value: Typed) -> Filter:
+    """LlamaIndex's `contains` is Python's `in`: a member of a list, or a part of a string."""
+    ops = ["$contains", "$substring"] if value[0] == "string" else ["$contains"]
+    return group(False, [Condition(key, op, value) for op in ops])

@@ -1,1 +1,0 @@
-"""The embedded store: an index in a folder."""

@@ -1,0 +1,1 @@
+"""Embedding models, and the check that one made a store's vectors."""

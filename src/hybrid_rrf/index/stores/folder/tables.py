@@ -1,0 +1,159 @@
+"""The embedded index's tables, and the SQL that reads and writes them.
+
+Every write takes new numbers and rows never change, so a reader catches up by asking for what is
+newer than the last number that it saw. `removals` lists what was deleted or replaced since the
+number `horizon`.
+"""
+
+import json
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from itertools import chain
+from sqlite3 import SQLITE_LIMIT_VARIABLE_NUMBER, Connection, DatabaseError
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid_rrf.index.records import Row
+from hybrid_rrf.index.stores.protocol import IndexSettings
+from hybrid_rrf.utils.arrays import Array, pages
+
+SCHEMA = (
+    """CREATE TABLE chunks (
+        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, text TEXT NOT NULL,
+        metadata TEXT NOT NULL, node TEXT, vector BLOB)""",
+    "CREATE TABLE removals (number INTEGER PRIMARY KEY, id TEXT NOT NULL)",
+    "CREATE TABLE state (settings TEXT, last INTEGER NOT NULL, horizon INTEGER NOT NULL)",
+    "INSERT INTO state VALUES (NULL, 0, 0)",
+)
+# SQLite does not notice damage inside a row. The first write adds this table to any index.
+_CHECKSUMS = "CREATE TABLE IF NOT EXISTS checksums (number INTEGER PRIMARY KEY, crc INTEGER)"
+_KEPT_REMOVALS = 10_000
+_ROWS_A_STATEMENT = 2048
+
+
+class State(NamedTuple):
+    """The one row of the table `state`."""
+
+    settings: IndexSettings | None
+    last: int
+    horizon: int
+
+
+def state(database: Connection) -> State:
+    """The index's settings, and how far its writes have got."""
+    try:
+        [(stored, last, horizon)] = database.execute("SELECT settings, last, horizon FROM state")
+        is_new = stored is None and last == 0
+        return State(
+            None if is_new else IndexSettings(**json.loads(stored)), int(last), int(horizon)
+        )
+    except (TypeError, ValueError) as error:
+        raise DatabaseError(f"its settings cannot be read ({error})") from error
+
+
+def last_number(database: Connection) -> int:
+    """The number that the latest write ended on."""
+    [(last,)] = database.execute("SELECT last FROM state")
+    return int(last)
+
+
+def numbers(database: Connection) -> Array:
+    """The numbers of all the rows, rising. They are read from the index on ids, which is small."""
+    [(listed,)] = database.execute("SELECT group_concat(number) FROM chunks")
+    return np.sort(np.fromstring(listed or "", np.int64, sep=","))
+
+
+def removed_since(database: Connection, seen: int, horizon: int) -> list[str] | None:
+    """The ids removed after a reader's last number, or None if the tables cannot tell.
+
+    They cannot if the write that the reader saw last is not among them, as after a restore.
+    """
+    query = "SELECT 1 FROM chunks WHERE number = ?1 UNION SELECT 1 FROM removals WHERE number = ?1"
+    if seen < horizon or (seen > horizon and not database.execute(query, [seen - 1]).fetchall()):
+        return None
+    return [id_ for (id_,) in database.execute("SELECT id FROM removals WHERE number > ?", [seen])]
+
+
+def numbers_after(database: Connection, number: int) -> Array:
+    """The numbers of the newer rows, rising."""
+    query = "SELECT number FROM chunks WHERE number > ? ORDER BY number"
+    return np.array([number for (number,) in database.execute(query, [number])], np.int64)
+
+
+def rows(database: Connection, wanted: Array) -> Iterator[Row]:
+    """The newest rows, which must be whole and have just these numbers."""
+    if not len(wanted):
+        return
+    query = "SELECT chunks.*, crc FROM chunks LEFT JOIN checksums USING (number)"
+    if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'checksums'").fetchall():
+        query = "SELECT *, NULL FROM chunks"
+    found = database.execute(f"{query} WHERE number >= ? ORDER BY number", wanted[:1].tolist())
+    vector_size = None
+    for number in wanted.tolist():
+        *fields, crc = found.fetchone() or [None] * 7
+        row = Row._make(fields)
+        if vector_size is None:
+            vector_size = len(row.vector) if isinstance(row.vector, bytes) else 0
+        if row.number != number or not _is_whole(row, vector_size, crc):
+            raise DatabaseError(f"the chunk {row.id!r:.80} is not as it was written")
+        yield row
+    if found.fetchone():
+        raise DatabaseError("its chunks do not match the list of their ids")
+
+
+def take_numbers(database: Connection, count: int) -> int:
+    """Numbers follow the clock, so a file restored from a backup never uses one again."""
+    first = max(last_number(database) + 1, time.time_ns())
+    database.execute("UPDATE state SET last = ?", [first + count])
+    return first
+
+
+def write(database: Connection, new: list[Row], old: list[tuple[int, str]], first: int) -> None:
+    """Delete the old rows, given as (number, id) and logged from `first` on, and add the new."""
+    database.execute(_CHECKSUMS)
+    for table in ("chunks", "checksums"):
+        _execute(database, f"DELETE FROM {table} WHERE number IN ({{}})", ((n,) for n, _ in old))
+    _execute(database, "INSERT OR FAIL INTO chunks {}", new)
+    _execute(database, "INSERT OR FAIL INTO checksums {}", ((r.number, _crc(r)) for r in new))
+    if old:
+        [(logged,)] = database.execute("SELECT count(*) FROM removals")
+        if logged > _KEPT_REMOVALS:
+            database.execute("DELETE FROM removals")
+            database.execute("UPDATE state SET horizon = last")
+        logged_ids = enumerate((id_ for _, id_ in old), first)
+        _execute(database, "INSERT OR FAIL INTO removals {}", logged_ids)
+
+
+def write_settings(database: Connection, settings: IndexSettings) -> None:
+    """Store settings, after which readers start afresh."""
+    take_numbers(database, 0)
+    stored = json.dumps(asdict(settings))
+    database.execute("UPDATE state SET settings = ?, horizon = last", [stored])
+
+
+def _execute(database: Connection, template: str, values: Iterable[Sequence[Any]]) -> None:
+    """Many rows a statement, so that SQLite works for long stretches without Python's lock."""
+    most = database.getlimit(SQLITE_LIMIT_VARIABLE_NUMBER) // len(Row._fields)
+    for page in pages(values, min(_ROWS_A_STATEMENT, most)):
+        marks = ",".join([f"({','.join('?' * len(page[0]))})"] * len(page))
+        database.execute(template.format(f"VALUES {marks}"), list(chain.from_iterable(page)))
+
+
+def _crc(row: Row) -> int:
+    text = f"{row.id}\n{row.text}\n{row.metadata}\n{row.node or ''}"
+    return zlib.crc32(b"" if row.vector is None else row.vector, zlib.crc32(text.encode()))
+
+
+def _is_whole(row: Row, vector_size: int, crc: int | None) -> bool:
+    """A row that was written without a checksum can only be checked for its form."""
+    if not isinstance(row.vector, bytes | None) or len(row.vector or b"") != vector_size:
+        return False
+    if crc is not None:
+        return crc == _crc(row)
+    objects = (row.metadata, "{}" if row.node is None else row.node)
+    return all(isinstance(text, str) for text in (row.id, row.text, *objects)) and all(
+        text.startswith("{") and "\0" not in text for text in objects
+    )

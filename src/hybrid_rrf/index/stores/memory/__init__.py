@@ -1,0 +1,1 @@
+"""An index in memory. The folder and the mirror of a database search one too."""

@@ -1,0 +1,294 @@
+"""One state of a corpus in memory. A change gives a new snapshot, so readers take no lock."""
+
+from array import array
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from hybrid_rrf.core.chunks import Chunk, Metadata
+from hybrid_rrf.core.fusion import best_first
+from hybrid_rrf.core.legs import Ranking, Request
+from hybrid_rrf.core.running import giving_way
+from hybrid_rrf.filters.tree import Filter
+from hybrid_rrf.index.records import VECTOR_TYPE, Row, check_dimension, decode
+from hybrid_rrf.index.searched_text import searched_text
+from hybrid_rrf.index.stores.memory.masks import Column, Mask, flags_of
+from hybrid_rrf.index.stores.memory.vectors import Vectors
+from hybrid_rrf.index.stores.protocol import IndexSettings
+from hybrid_rrf.lexical.analysis import Analyzer
+from hybrid_rrf.lexical.bm25 import BM25, Lexicon
+from hybrid_rrf.utils.arrays import Array, leaders, pages, unit
+
+_ROW_BYTES = 2000  # a vector, and what Python adds
+_PAGE = 2048
+_CACHED_MASKS = 64
+_TOLERATED_DEAD_BYTES = 2_000_000
+
+
+class Table:
+    """Rows in columns. Metadata stays JSON text, which is compact and cannot be changed."""
+
+    def __init__(self) -> None:
+        self.numbers = array("q")
+        self.sizes = array("q")  # roughly how many bytes of memory each row takes
+        self.ids: list[str] = []
+        self.texts: list[str] = []
+        self._metadata: list[str] = []
+        self._nodes: list[str | None] = []
+        self._lists: tuple[MutableSequence[Any], ...] = (
+            self.numbers,
+            self.ids,
+            self.texts,
+            self._metadata,
+            self._nodes,
+        )
+        self._latest: dict[str, int] = {}
+        self._earlier: dict[int, int] = {}
+        self.columns: dict[str, Column] = {}
+
+    def extend(self, rows: Sequence[Row]) -> None:
+        """Append rows. A row stands for its id from then on."""
+        start = len(self.ids)
+        for column, values in zip(self._lists, zip(*rows, strict=True), strict=False):
+            column.extend(values)
+        for position, row in enumerate(rows, start):
+            if row.id in self._latest:
+                self._earlier[position] = self._latest[row.id]
+            self._latest[row.id] = position
+            self.sizes.append(_ROW_BYTES + len(row.text) + len(row.metadata) + len(row.node or ""))
+
+    def truncate(self, size: int) -> None:
+        """Forget the rows from `size` on, which no snapshot has seen."""
+        for position in reversed(range(size, len(self.ids))):
+            id_, earlier = self.ids[position], self._earlier.pop(position, None)
+            if self._latest.get(id_) == position:
+                if earlier is None:
+                    del self._latest[id_]
+                else:
+                    self._latest[id_] = earlier
+        for column in self._lists:
+            del column[size:]
+        del self.sizes[size:]
+        self.columns = {k: c for k, c in self.columns.copy().items() if len(c.shapes) <= size}
+
+    def latest_row(self, id_: str, size: int) -> int | None:
+        """The last of the first `size` rows that has this id."""
+        row = self._latest.get(id_)
+        while row is not None and row >= size:
+            row = self._earlier.get(row)
+        return row
+
+    def ids_of(self, rows: Sequence[int]) -> list[str]:
+        """The ids of some rows. `itemgetter` reads scattered ones several times faster."""
+        return list(itemgetter(*rows)(self.ids)) if len(rows) > 1 else [self.ids[r] for r in rows]
+
+    def column(self, key: str) -> Column:
+        """The index of a metadata key, made when a filter first reads that key."""
+        read = partial(_fields, self._metadata, self._nodes)
+        return self.columns.get(key) or self.columns.setdefault(key, Column(key, read))
+
+    def row(self, at: int) -> Row:
+        """A row, without its vector."""
+        return Row(
+            self.numbers[at],
+            self.ids[at],
+            self.texts[at],
+            self._metadata[at],
+            self._nodes[at],
+            None,
+        )
+
+    def searched_texts(self, start: int, search_metadata: Sequence[str]) -> list[str]:
+        """The texts by which the rows from `start` on are found."""
+        return [
+            searched_text(self.chunk(at), search_metadata)
+            if search_metadata or self._nodes[at]
+            else self.texts[at]
+            for at in range(start, len(self.texts))
+        ]
+
+    def chunk(self, at: int) -> Chunk:
+        """A row as a new chunk."""
+        return decode(self.ids[at], self.texts[at], self._metadata[at], self._nodes[at])
+
+
+def _fields(
+    metadata: list[str], nodes: list[str | None], start: int, end: int
+) -> Iterator[Metadata]:
+    return (decode(None, "", metadata[at], nodes[at]).fields for at in range(start, end))
+
+
+class Snapshot:
+    """The first rows of a table, which of them are alive, and the structures that search them."""
+
+    def __init__(self, settings: IndexSettings) -> None:
+        self.settings = settings
+        self.analyzer = Analyzer(settings.language)
+        self.version = object()
+        self.table = Table()
+        self.alive: Array = np.zeros(0, bool)
+        self.lexicon = Lexicon.empty()
+        self.vectors = Vectors(np.zeros((0, 0), np.float32))
+        self._masks: dict[Filter | None, Mask] = {}
+
+    @cached_property
+    def count(self) -> int:
+        """The number of chunks."""
+        return int(np.count_nonzero(self.alive))
+
+    @property
+    def dimension(self) -> int | None:
+        """The size of the vectors, once there are any."""
+        return self.vectors.matrix.shape[1] or None
+
+    @property
+    def numbers(self) -> Array:
+        """The store's number for each row."""
+        return np.frombuffer(self.table.numbers[: len(self.alive)], np.int64)
+
+    def changed(
+        self,
+        rows: Iterable[Row],
+        count: int,
+        removed: Iterable[str] = (),
+        analysed: Lexicon | None = None,
+    ) -> "Snapshot":
+        """Remove some ids, then add `count` rows, each of which replaces any that has its id.
+
+        `analysed` spares work: it is the lexicon of this snapshot's rows and the first new ones.
+        """
+        dying = set(self.rows_of(removed))
+        # If no row survives, the new ones may even have vectors of another size.
+        base = Snapshot(self.settings) if len(dying) == self.count else self
+        new = base._plus(rows, count, analysed)
+        if base is self:
+            dying.update(self.rows_of(self.table.ids[len(self.alive) :]))
+            new.alive[list(dying)] = False
+        sizes = np.frombuffer(new.table.sizes[:], np.int64)
+        if sizes.sum(where=~new.alive) > max(sizes.sum() // 3, _TOLERATED_DEAD_BYTES):
+            new = new._compacted()
+        for key, column in self.table.columns.copy().items():
+            if len(column.shapes) >= len(self.alive):  # else a query is at it, and would hold us up
+                new.table.column(key).cover(len(new.alive))
+        return new
+
+    def rows_of(self, ids: Iterable[str | None]) -> list[int]:
+        """The rows of those ids that are here."""
+        return [row for row in map(self.row_of, ids) if row is not None]
+
+    def select(self, ids: Sequence[str] | None, where: Filter | None) -> list[int]:
+        """The rows that have one of the ids and pass the filter."""
+        mask = self.mask(where)
+        if ids is None:
+            return list(range(self.count)) if mask is None else mask.rows.tolist()
+        return [row for row in self.rows_of(dict.fromkeys(ids)) if not mask or mask.flags[row]]
+
+    def chunks(self, rows: Iterable[int], vectors: bool) -> Iterator[Chunk]:
+        """The chunks in some rows."""
+        for row in rows:
+            chunk = self.table.chunk(row)
+            if vectors and self.dimension:
+                chunk.vector = self.vectors.matrix[row].copy()
+            yield chunk
+
+    def holds(self, new: Row) -> bool:
+        """Whether writing this row would change nothing."""
+        row = self.row_of(new.id)
+        if row is None or self.table.row(row)[1:-1] != new[1:-1]:
+            return False
+        return new.vector is None or bool(
+            np.abs(self.vectors.matrix[row] - unit(new.vector)).max() < 1e-6
+        )
+
+    def mask(self, where: Filter | None) -> Mask | None:
+        """The eligible rows, worked out once for both legs. None if every row is eligible."""
+        if where is None and self.count == len(self.alive):
+            return None
+        mask = self._masks.get(where)
+        if mask is None:
+            passing = True if where is None else flags_of(where, self.table.column, len(self.alive))
+            if len(self._masks) >= _CACHED_MASKS:
+                self._masks.clear()
+            mask = self._masks[where] = Mask(self.alive & passing)
+        return mask
+
+    def fetch(self, ids: Sequence[str]) -> list[Chunk | None]:
+        """The chunk under each id, or None."""
+        return [None if row is None else self.table.chunk(row) for row in map(self.row_of, ids)]
+
+    def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
+        """The best eligible chunks by BM25, and which of the terms the very best holds."""
+        mask = self.mask(request.filter)
+        rows, scores, holders = self._bm25.search(
+            terms, request.depth, mask.flags if mask else None
+        )
+        ranking = self._ranking(rows, scores, request.depth, "bm25")
+        held = set()
+        for best in self.rows_of(ranking.ids[:1]):
+            held = {t for t, at in holders.items() if at[at.searchsorted(best) % len(at)] == best}
+        return ranking, held
+
+    def semantic(self, vector: Array, request: Request) -> Ranking:
+        """The eligible chunks nearest to a vector."""
+        return self.semantic_batch(vector[None], request)[0]
+
+    def semantic_batch(self, vectors: Array, request: Request) -> list[Ranking]:
+        """`semantic` for each of several vectors, which one scan serves."""
+        if self.dimension is None:
+            return [Ranking.stored(self, [], []) for _ in vectors]
+        check_dimension(vectors.shape[1], self.dimension, "the query")
+        found = self.vectors.search(vectors, request.depth, self.mask(request.filter))
+        return [self._ranking(rows, scores, request.depth, "cosine") for rows, scores in found]
+
+    def sample(self, term: str, count: int) -> tuple[list[str], int]:
+        """Up to `count` ids, spread over the chunks that hold a term, and how many hold it."""
+        rows, _ = self.lexicon.postings.lookup(term) or (np.zeros(0, np.intp), None)
+        rows = rows[self.alive[rows]]
+        spread = np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(np.intp)
+        return self.table.ids_of(rows[spread].tolist()), len(rows)
+
+    @cached_property
+    def _bm25(self) -> BM25:
+        return BM25(self.lexicon, self.alive, self.settings.k1, self.settings.b)
+
+    def row_of(self, id_: str | None) -> int | None:
+        """The row of an id, if it is here."""
+        row = None if id_ is None else self.table.latest_row(id_, len(self.alive))
+        return row if row is not None and self.alive[row] else None
+
+    def _ranking(self, rows: Array, scores: Array, depth: int, kind: str) -> Ranking:
+        """The best rows, with ties by id so that the order of writes cannot show."""
+        best = leaders(scores, depth)
+        ranked = scores[best].tolist()
+        ids = best_first(self.table.ids_of(rows[best].tolist()), ranked)
+        return Ranking.stored(self, ids[:depth], ranked[:depth], score_kind=kind, filtered=True)
+
+    def _plus(self, rows: Iterable[Row], count: int, analysed: Lexicon | None) -> "Snapshot":
+        table, size, vectors = self.table, len(self.alive), self.vectors
+        table.truncate(size)  # drops what an interrupted change left behind
+        for page in pages(giving_way(rows), _PAGE):
+            table.extend(page)
+            if page[0].vector is not None:
+                block = np.frombuffer(b"".join([row.vector for row in page]), VECTOR_TYPE)
+                block = block.reshape(len(page), -1)
+                vectors = vectors.reserve(size + count - vectors.size, block.shape[1]).plus(block)
+        lexicon = analysed or self.lexicon
+        new = Snapshot(self.settings)
+        texts = table.searched_texts(len(lexicon.lengths), self.settings.search_metadata)
+        new.lexicon = lexicon.plus(texts, self.analyzer)
+        new.table, new.vectors = table, vectors.coded()
+        new.alive = np.concatenate([self.alive, np.ones(count, bool)])
+        return new
+
+    def _compacted(self) -> "Snapshot":
+        """The same chunks in a new table, without the rows that were deleted or replaced."""
+        matrix = self.vectors.matrix if self.dimension else None
+        living = np.flatnonzero(self.alive).tolist()
+        rows = (
+            self.table.row(row)._replace(vector=None if matrix is None else matrix[row])
+            for row in living
+        )
+        return Snapshot(self.settings)._plus(rows, len(living), self.lexicon.only(self.alive))

@@ -1,0 +1,106 @@
+"""A store that lives and ends with its process. The embedded store adds a file to it."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from weakref import WeakSet
+
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.running import giving_way
+from hybrid_rrf.filters.tree import Filter
+from hybrid_rrf.index.records import Row, check_dimension
+from hybrid_rrf.index.stores.memory.snapshot import Snapshot
+from hybrid_rrf.index.stores.protocol import IndexSettings, Replacing
+
+
+class MemoryStore:
+    """The latest snapshot, and a lock that makes writers take turns."""
+
+    def __init__(self) -> None:
+        self._snapshot = Snapshot(IndexSettings())
+        self._write_lock = threading.Lock()
+        with _registry_lock:
+            _stores.add(self)
+
+    def stored_settings(self) -> IndexSettings | None:
+        return None
+
+    def open(self, settings: IndexSettings) -> None:
+        self._snapshot = Snapshot(settings)
+
+    def view(self) -> Snapshot:
+        return self._snapshot
+
+    def find(
+        self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
+    ) -> Iterator[Chunk]:
+        snapshot = self.view()
+        return snapshot.chunks(snapshot.select(ids, where), vectors)
+
+    def write(self, chunks: list[Chunk], replacing: Replacing | None) -> None:
+        rows = [Row.of(chunk) for chunk in giving_way(chunks)]
+        with self._transaction() as before:
+            if rows and rows[0].vector is not None:
+                check_dimension(len(rows[0].vector), before.dimension, f"chunk {rows[0].id!r}")
+            old = replacing() if replacing else []
+            removed = set(old).difference(row.id for row in rows)
+            rows = [row for row in giving_way(rows) if not before.holds(row)]
+            if rows or removed:
+                self._apply(rows, list(removed))
+
+    def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
+        with self._transaction() as before:
+            removed = before.table.ids_of(before.select(ids, where))
+            if removed:
+                self._apply([], removed)
+        return len(removed)
+
+    def count(self) -> int:
+        return self.view().count
+
+    def refresh(self) -> None:
+        self.view()
+
+    def close(self) -> None:
+        pass
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Snapshot]:
+        """Keep other writers out, and give the state that the write starts from."""
+        with self._write_lock:
+            yield self._snapshot
+
+    def _apply(self, rows: list[Row], removed: list[str]) -> None:
+        self._snapshot = self._snapshot.changed(rows, len(rows), removed)
+
+    def _pause(self) -> None:
+        self._write_lock.acquire()
+
+    def _resume(self) -> None:
+        self._write_lock.release()
+
+
+# A fork copies locks and half-made changes, but not the threads behind them. So it waits for both.
+_stores: WeakSet[MemoryStore] = WeakSet()
+_paused: list[MemoryStore] = []
+_registry_lock = threading.Lock()
+
+
+def _before_fork() -> None:
+    _registry_lock.acquire()
+    _paused.extend(_stores)
+    for store in _paused:
+        store._pause()
+
+
+def _after_fork() -> None:
+    while _paused:
+        _paused.pop()._resume()
+    _registry_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

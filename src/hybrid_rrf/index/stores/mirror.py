@@ -1,0 +1,230 @@
+"""A vector database as an index's store: it stays the record and the semantic leg.
+
+BM25 runs on a mirror of it in memory.
+"""
+
+import json
+import math
+import time
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+from hybrid_rrf.backends.protocol import Backend
+from hybrid_rrf.backends.search import nearest_eligible
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.legs import Ranking, Remote, Request
+from hybrid_rrf.core.nodes import node_fields
+from hybrid_rrf.core.settings import is_number
+from hybrid_rrf.core.threads import ForkSafeLock, Job
+from hybrid_rrf.errors import StoreError
+from hybrid_rrf.filters.tree import NOTHING, Filter, passes, typed
+from hybrid_rrf.index.records import check_dimension
+from hybrid_rrf.index.stores.memory.masks import Mask
+from hybrid_rrf.index.stores.memory.snapshot import Snapshot
+from hybrid_rrf.index.stores.memory.store import MemoryStore
+from hybrid_rrf.index.stores.protocol import IndexSettings, Replacing
+from hybrid_rrf.utils.arrays import Array
+
+# By default the mirror may be 5 s old, or 20 times the time that catching up takes.
+_LEAST_STALENESS, _STALENESS_PER_READ = 5.0, 20
+_QUICK_READ = 0.05  # seconds; a query does not mind waiting this long to see a new write
+# Where a store filters slowly, the mirror knows which chunks pass and offers two cheaper ways.
+_SMALL_STORE, _MOST_TO_SCORE, _OVERFETCH_SHARE = 2000, 1000, 0.1
+
+
+class MirrorStore:
+    """Keeps a lexical mirror of the database no older than `max_staleness` seconds."""
+
+    def __init__(self, backend: Backend, max_staleness: float | None) -> None:
+        if max_staleness is not None and not (
+            max_staleness == math.inf or (is_number(max_staleness) and max_staleness >= 0)
+        ):
+            raise ValueError(f"max_staleness must be a number of seconds, not {max_staleness!r}.")
+        self.backend, self._max_staleness = backend, max_staleness
+        self._mirror = MemoryStore()
+        self._lock = ForkSafeLock()  # a read of the database must not undo a write of ours
+        self._read_at = -math.inf
+        self._read_seconds = self._reading_since = 0.0
+        self._version: Hashable = None
+        self._stamps: Mapping[str, Hashable] | None = None
+
+    def stored_settings(self) -> IndexSettings | None:
+        return None
+
+    def open(self, settings: IndexSettings) -> None:
+        self._mirror.open(settings)
+        self.refresh()
+
+    def view(self) -> "MirrorView":
+        now, limit = time.monotonic(), self._max_staleness
+        if limit is None:
+            limit = max(_LEAST_STALENESS, _STALENESS_PER_READ * self._read_seconds)
+            tells_quickly = self._version is not None and self._read_seconds < _QUICK_READ
+            if tells_quickly and self.backend.version() != self._version:
+                limit = 0
+        if now - self._read_at >= limit:
+            self._catch_up(now - limit)
+        elif now - max(self._read_at, self._reading_since) > max(
+            limit / 2, limit - 3 * self._read_seconds
+        ):
+            # Under steady traffic no query waits. If this read fails, one that is due will raise.
+            self._reading_since = now
+            Job(partial(self._catch_up, now)).start()
+        return MirrorView(self, self._mirror.view())
+
+    def find(
+        self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
+    ) -> Iterator[Chunk]:
+        if where == NOTHING:
+            return iter(())
+        backend = self.backend
+        chunks = backend.scan(where, vectors) if ids is None else backend.get(ids, vectors)
+        return (chunk for chunk in chunks if passes(where, chunk.fields))
+
+    def write(self, chunks: list[Chunk], replacing: Replacing | None) -> None:
+        if chunks and chunks[0].vector is None:
+            raise StoreError("The store needs a vector for every chunk. Pass embedding= to write.")
+        with self._lock:
+            mirror = self._mirror.view()
+            any_id = mirror.table.ids_of(mirror.select(None, None)[:1]) if chunks else []
+            for stored in self.backend.get(any_id, vectors=True):
+                check_dimension(
+                    len(chunks[0].vector), len(stored.vector), f"chunk {chunks[0].id!r}"
+                )
+            written = _ids(chunks)
+            old = set(replacing() if replacing else ()).difference(written)
+            self.backend.upsert(chunks)  # first, so that a failure loses nothing
+            self.backend.delete(list(old))
+            self._copy([*written, *old])
+
+    def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
+        with self._lock:
+            found = _ids(self.find(ids, where))
+            self.backend.delete(found)
+            self._mirror.delete(found, None)
+        return len(found)
+
+    def count(self) -> int:
+        self.refresh()
+        return self._mirror.count()
+
+    def refresh(self) -> None:
+        self._catch_up(math.inf)
+
+    def close(self) -> None:
+        pass
+
+    def repair(self, ids: Sequence[str]) -> None:
+        """Correct the mirror for ids that a query found out of date, without making it wait."""
+
+        def copy() -> None:
+            with self._lock:
+                self._copy(ids)
+
+        Job(copy).start()
+
+    def _catch_up(self, moment: float) -> None:
+        """Take in the database's state, unless another thread has done so since a moment."""
+        with self._lock:
+            if self._read_at >= moment:
+                return
+            started, version = time.monotonic(), self.backend.version()
+            if version is None or version != self._version:
+                stamps, known = self.backend.stamps(), self._stamps
+                if stamps is None or known is None:
+                    self._read_all()
+                else:
+                    self._copy(list({id_ for id_, _ in stamps.items() ^ known.items()}))
+                self._version, self._stamps = version, stamps
+            self._read_at, self._read_seconds = started, time.monotonic() - started
+
+    def _read_all(self) -> None:
+        chunks = {chunk.id: _mirrored(chunk) for chunk in self.backend.scan()}
+        mirror = self._mirror.view()
+        # Pages shift when others delete, so an id that was not seen is asked for by name.
+        unseen = set(mirror.table.ids_of(mirror.select(None, None))).difference(chunks)
+        self._mirror.write(list(chunks.values()), None)
+        self._copy(list(unseen))
+
+    def _copy(self, ids: Sequence[str]) -> None:
+        chunks = list(map(_mirrored, self.backend.get(ids)))
+        self._mirror.delete(list(set(ids).difference(_ids(chunks))), None)
+        self._mirror.write(chunks, None)
+
+
+class MirrorView(Remote):
+    """Ranks by the mirror or by the database, and always takes chunks from the database."""
+
+    def __init__(self, store: MirrorStore, mirror: Snapshot) -> None:
+        super().__init__(self._current)
+        self._store, self._backend, self._mirror = store, store.backend, mirror
+        self.analyzer, self.version, self.sample = mirror.analyzer, mirror.version, mirror.sample
+
+    def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
+        """A ranking of the mirror's own copies. Only `from_database` makes it fit to be served."""
+        return self._mirror.lexical(terms, request)
+
+    def semantic(self, vector: Array, request: Request) -> Ranking:
+        where, total, depth = request.filter, self._mirror.count, request.depth
+        slow = self._backend.filters_slowly and total > _SMALL_STORE
+        if where and slow and (mask := self._mirror.mask(where)) and mask.count:
+            count = math.ceil(1.25 * depth * total / mask.count)
+            if mask.count <= min(_MOST_TO_SCORE, count / 3):
+                ids = self._mirror.table.ids_of(mask.rows.tolist())
+                return self.from_database(self._backend.nearest_among(vector, depth, ids))
+            while count <= _OVERFETCH_SHARE * total:
+                ranking = self._overfetch(vector, count, mask, where)
+                if len(ranking.ids) >= depth:
+                    return self.from_database(ranking)
+                count *= 2
+        return self.from_database(nearest_eligible(self._backend, vector, depth, where))
+
+    def _overfetch(self, vector: Array, count: int, mask: Mask, where: Filter) -> Ranking:
+        """Search without a filter, and keep what the mirror knows to be eligible."""
+        ranking = self._backend.nearest(vector, count, None)
+        rows = list(map(self._mirror.row_of, ranking.ids))
+        new = [at for at, row in enumerate(rows) if row is None]
+        admitted = set(ranking.keep(new).passing(where).ids)
+        return ranking.keep(
+            [
+                at
+                for at, row in enumerate(rows)
+                if (ranking.ids[at] in admitted if row is None else mask.flags[row])
+            ]
+        )
+
+    def from_database(self, ranking: Ranking) -> Ranking:
+        """The same hits, with their chunks as the database has them now."""
+        ids, scores = cast("list[str]", ranking.ids), ranking.scores
+        stored = Ranking.stored(self, ids, scores, score_kind=ranking.score_kind, filtered=True)
+        return replace(stored, confidence=ranking.confidence)
+
+    def _current(self, ids: Sequence[str]) -> list[Chunk]:
+        """Chunks as the database has them now. The mirror is put right where it differs."""
+        found = {chunk.id: chunk for chunk in self._backend.get(ids)}
+        stale = [
+            id_
+            for id_, mirrored in zip(ids, self._mirror.fetch(ids), strict=True)
+            if found.get(id_) != mirrored
+            and (id_ not in found or _mirrored(found[id_]) != mirrored)
+        ]
+        if stale:
+            self._store.repair(stale)
+        return list(found.values())
+
+
+def _mirrored(chunk: Chunk) -> Chunk:
+    """A chunk in JSON's types, which a store in memory need not keep to."""
+    metadata = json.loads(json.dumps(chunk.metadata, default=_as_json, skipkeys=True))
+    return Chunk(chunk.id, chunk.text, metadata, node_fields(chunk.node))
+
+
+def _as_json(value: Any) -> Any:
+    kind, plain = typed(value)
+    return list(value) if kind == "list" else str(value) if kind == "other" else plain
+
+
+def _ids(chunks: Iterable[Chunk]) -> list[str]:
+    return [str(chunk.id) for chunk in chunks]

@@ -1,0 +1,170 @@
+"""The cluster index's mappings, its documents, and the two legs' queries."""
+
+import base64
+import hashlib
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.settings import MAX_DEPTH
+from hybrid_rrf.index.records import VECTOR_TYPE, Row, decode
+from hybrid_rrf.index.stores.opensearch import filter_terms
+from hybrid_rrf.index.stores.opensearch.filter_terms import Json
+from hybrid_rrf.index.stores.protocol import IndexSettings
+from hybrid_rrf.lexical.analysis import MARKS
+from hybrid_rrf.utils.arrays import Array, unit
+
+FORMAT_VERSION = 2
+MAX_QUERY_TERMS = 1000 - filter_terms.MAX_CLAUSES
+_MAX_ID_BYTES = 512
+_MIN_NEIGHBOURS, _MAX_NEIGHBOURS = 200, 10_000
+
+# The dot product of two unit vectors, plus 2: a score may not be negative.
+_COSINE_SCRIPT = """
+
+
+def stored = doc['unit'].value;
+byte[] bytes = stored.bytes;
+int at = stored.offset;
+List query = params.query;
+double sum = 2;
+for (int i = 0, size = query.size(); i < size; i++) {
+  int bits = bytes[at] & 255 | (bytes[at + 1] & 255) << 8 | (bytes[at + 2] & 255) << 16
+    | bytes[at + 3] << 24;
+  sum += Float.intBitsToFloat(bits) * (double) query.get(i);
+  at += 4;
+}
+return sum;
+"""
+
+
+def index_body(settings: IndexSettings, shards: int, replicas: int, meta: Json) -> Json:
+    """What creates the index. `meta` says whether it uses the k-NN plugin."""
+    return {
+        "settings": {
+            "number_of_shards": shards,
+            "number_of_replicas": replicas,
+            "max_result_window": MAX_DEPTH,
+            "similarity": {"default": {"type": "BM25", "k1": settings.k1, "b": settings.b}},
+            **({"index.knn": True} if meta["knn"] else {}),
+        },
+        "mappings": mappings(meta),
+    }
+
+
+def mappings(meta: Json) -> Json:
+    """The fields of an index. They only add to those of format 1, so they also upgrade it.
+
+    Nothing is left out of `_source`, from which `_reindex` and `_update_by_query` rebuild a
+    document.
+    """
+    words = {"type": "text", "analyzer": "whitespace", "index_options": "freqs"}
+    derived = {
+        "terms": words,
+        "marks": words | {"norms": False},  # apart, as they do not count towards length
+        "filter_terms": {"type": "keyword", "doc_values": False},
+        "signature": {"type": "keyword", "doc_values": False},
+    }
+    properties = {
+        "id": {"type": "keyword"},
+        "text": {"type": "text", "index": False},
+        "metadata": {"type": "text", "index": False},
+        "node": {"type": "text", "index": False},
+        "derived": {"properties": derived},
+        "shuffle": {"type": "long", "index": False},  # a fixed random order, for sampling
+        "unit": {"type": "binary", "doc_values": not meta["knn"]},
+    }
+    if meta["knn"] and meta.get("dimension"):
+        # Lucene's engine filters during the search, and exactly if few chunks pass.
+        method = {"name": "hnsw", "engine": "lucene", "space_type": "cosinesimil"}
+        vector = {"type": "knn_vector", "dimension": meta["dimension"], "method": method}
+        properties["vector"] = vector
+    return {"dynamic": "strict", "_meta": {"hybrid_rrf": meta}, "properties": properties}
+
+
+def document_id(id_: str) -> str:
+    """The cluster's id for a chunk, which it limits in length."""
+    encoded = id_.encode()
+    return id_ if len(encoded) <= _MAX_ID_BYTES else hashlib.sha256(encoded).hexdigest()
+
+
+def to_document(chunk: Chunk, terms: list[str], signature: str, knn: bool) -> Json:
+    """A chunk with its terms, so that the cluster matches just as the embedded index does."""
+    row = Row.of(chunk)
+    document: Json = {
+        "id": row.id,
+        "text": row.text,
+        # Readers of format 1 fail on the space. One that is still running after an upgrade would
+        # otherwise find no filter terms here, and its `delete` by `$ne` would remove every chunk.
+        "metadata": " " + row.metadata,
+        "node": row.node,
+        "derived": {
+            "terms": " ".join([term for term in terms if term[0] not in MARKS]),
+            "marks": " ".join([term for term in terms if term[0] in MARKS]),
+            "filter_terms": filter_terms.terms_of(chunk.fields),
+            "signature": signature,
+        },
+        "shuffle": zlib.crc32(str(row.id).encode()),
+    }
+    if chunk.vector is not None:
+        vector = unit(chunk.vector).astype(VECTOR_TYPE)
+        document["unit"] = base64.b64encode(vector.tobytes()).decode()
+        if knn and vector.any():  # the plugin refuses a zero vector
+            document["vector"] = vector.tolist()
+    return document
+
+
+def source_fields(vectors: bool) -> list[str]:
+    """The fields that `to_chunk` reads."""
+    return ["id", "text", "metadata", "node", *(["unit"] if vectors else [])]
+
+
+def to_chunk(source: Json) -> Chunk:
+    """The chunk in a document."""
+    chunk = decode(source["id"], source["text"], source["metadata"].lstrip(), source.get("node"))
+    if "unit" in source:
+        chunk.vector = np.frombuffer(base64.b64decode(source["unit"]), VECTOR_TYPE)
+    return chunk
+
+
+def stale_query(signature: str) -> Json:
+    """The documents whose terms were made in another way, or by format 1."""
+    return {"bool": {"must_not": {"term": {"derived.signature": signature}}}}
+
+
+def term_query(term: str, boost: int = 1) -> Json:
+    """A term is matched as it is, so a query's text is never syntax."""
+    field = "derived.marks" if term[0] in MARKS else "derived.terms"
+    return {"term": {field: {"value": term, "boost": boost}}}
+
+
+def lexical_query(terms: Sequence[str], eligible: Json) -> Json:
+    """BM25 over the chunks that share a term with the query."""
+    should = [term_query(*counted) for counted in Counter(terms).most_common(MAX_QUERY_TERMS)]
+    return {"bool": {"should": should, "minimum_should_match": 1, "filter": eligible}}
+
+
+def semantic_query(vector: Array, depth: int, eligible: Json, knn: bool) -> Json:
+    """The nearest eligible chunks, with the filter inside the search."""
+    query = unit(vector).tolist()
+    if not knn:
+        script = {"source": _COSINE_SCRIPT, "params": {"query": query}}
+        return {"script_score": {"query": {"bool": {"filter": eligible}}, "script": script}}
+    if depth > _MAX_NEIGHBOURS:
+        raise ValueError(
+            f"The k-NN plugin finds up to {_MAX_NEIGHBOURS:,} chunks. Lower the depth."
+        )
+    if not any(query):  # the plugin refuses a zero vector, which is near nothing
+        return {"match_none": {}}
+    # Some versions search the graph only as widely as k, which loses neighbours if k is small.
+    k = min(max(2 * depth, _MIN_NEIGHBOURS), _MAX_NEIGHBOURS)
+    only = {} if "match_all" in eligible else {"filter": eligible}
+    return {"knn": {"vector": {"vector": query, "k": k, **only}}}
+
+
+def cosine(score: float, knn: bool) -> float:
+    """The cosine behind a semantic score. The plugin reports (1 + cosine) / 2."""
+    return 2 * score - 1 if knn else score - 2

@@ -1,0 +1,229 @@
+"""An OpenSearch index as a store.
+
+Each document records how its terms were made. A document with another signature is stale: it is
+rewritten from its text and metadata before any search is answered.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.threads import ForkSafeLock
+from hybrid_rrf.errors import BulkError, StoreError
+from hybrid_rrf.filters.tree import EVERYTHING, Filter, passes
+from hybrid_rrf.index.records import check_dimension
+from hybrid_rrf.index.searched_text import searched_text
+from hybrid_rrf.index.stores.opensearch import filter_terms, schema
+from hybrid_rrf.index.stores.opensearch.cluster import Cluster, ClusterError
+from hybrid_rrf.index.stores.opensearch.filter_terms import Json
+from hybrid_rrf.index.stores.opensearch.view import OpenSearchView
+from hybrid_rrf.index.stores.protocol import IndexSettings, Replacing
+from hybrid_rrf.lexical import analysis
+
+_RECHECK_SECONDS = 60  # how soon other programs' writes can change a verdict on the model
+
+
+class OpenSearchStore:
+    """The cluster holds and searches everything; only the fusion happens here."""
+
+    def __init__(self, client: Any, name: str, shards: int, replicas: int, reanalyze: bool) -> None:
+        if not hasattr(client, "indices") or type(client).__name__.startswith("Async"):
+            raise TypeError(
+                f"Give an opensearchpy.OpenSearch client, not a {type(client).__name__}."
+            )
+        if not name or set(name) & set("*,") or name.startswith("_"):
+            raise ValueError(f"{name!r} is not the name of one index.")
+        self.cluster = Cluster(client, name)
+        self.meta: Json = {}
+        self._shape, self._reanalyze = (shards, replicas), reanalyze
+        self._writes = 0
+        self._rewriting = ForkSafeLock()
+
+    def stored_settings(self) -> IndexSettings | None:
+        try:
+            return IndexSettings(**self._read_meta()["settings"])
+        except ClusterError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def open(self, settings: IndexSettings) -> None:
+        self.analyzer = analysis.Analyzer(settings.language)
+        self._search_metadata = settings.search_metadata
+        self._analysis = {
+            "format": schema.FORMAT_VERSION,
+            "analysis": analysis.VERSION,
+            "signature": analysis.signature(),
+        }
+        if not self.meta:
+            self._create(settings, knn=settings.model is not None)
+        stored = self.stored_settings()
+        if stored and replace(stored, place_keys=settings.place_keys) != settings:
+            raise StoreError(
+                f"{self.cluster.name!r} was made with {stored}, which cannot change in place. "
+                f"Open a new index with {settings}, and copy_to it."
+            )
+        if stored != settings:
+            self._write_meta({"settings": asdict(settings)})
+        # It covers the settings, as `_reindex` may bring documents from an index with others.
+        made_by = [settings.language, self.meta["knn"], *settings.search_metadata]
+        self._signature = repr([*self._analysis.values(), *made_by])
+        if self._reanalyze:
+            self._write_meta(self._analysis)
+        with suppress(StoreError):  # `get` and `copy_to` need no terms, and a search tries again
+            self.rewrite_stale()
+
+    def view(self) -> OpenSearchView:
+        return OpenSearchView(self, (self._writes, time.monotonic() // _RECHECK_SECONDS))
+
+    def find(
+        self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
+    ) -> Iterator[Chunk]:
+        documents = self._candidates(ids, where, schema.source_fields(vectors))
+        chunks = (schema.to_chunk(document["_source"]) for document in documents)
+        return (chunk for chunk in chunks if passes(where, chunk.fields))
+
+    def write(self, chunks: list[Chunk], replacing: Replacing | None) -> None:
+        self._require_analysis()
+        if chunks and chunks[0].vector is not None:
+            size = len(chunks[0].vector)
+            check_dimension(size, self.dimension(), f"chunk {chunks[0].id!r}")
+            self._write_meta({"dimension": size})
+        replaced = set(replacing()) - {chunk.id for chunk in chunks} if replacing else set()
+        old = {chunk.id: repr(chunk.fields) for chunk in self.find(list(replaced))}
+        self._writes += 1
+        self.cluster.bulk(map(self._index_action, chunks))
+        # Last, so that a failure loses nothing. A chunk may have changed hands meanwhile.
+        self._delete(list(replaced), None, lambda chunk: old.get(chunk.id) == repr(chunk.fields))
+
+    def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
+        return self._delete(ids, where, lambda chunk: passes(where, chunk.fields))
+
+    def count(self) -> int:
+        return int(self.cluster.search({"size": 0, "track_total_hits": True})["total"]["value"])
+
+    def refresh(self) -> None:
+        with self.cluster.reported():
+            self.cluster.client.indices.refresh(index=self.cluster.name)
+
+    def close(self) -> None:
+        pass
+
+    def terms_of(self, chunk: Chunk) -> list[str]:
+        """The terms by which a chunk is found."""
+        return self.analyzer.document(searched_text(chunk, self._search_metadata))
+
+    def dimension(self) -> int | None:
+        """The size of the vectors, or None until some program has stored one."""
+        if size := self.meta.get("dimension") or self._read_meta().get("dimension"):
+            return int(size)
+        # `_reindex` copies the documents, but not what the mapping says about them.
+        hits = self.cluster.search({"size": 1, "_source": schema.source_fields(True)})["hits"]
+        vector = schema.to_chunk(hits[0]["_source"]).vector if hits else None
+        return None if vector is None else len(vector)
+
+    def rewrite_stale(self) -> None:
+        """Bring every document's terms up to date, or raise. It may stop and resume anywhere."""
+        stale = schema.stale_query(self._signature)
+        # The cluster caches this count until the next write. A lost shard gives no hits anyway.
+        count = {"query": stale, "size": 0, "track_total_hits": 1}
+        if not self.cluster.search(count, partial=True)["total"]["value"]:
+            return
+        fields = schema.source_fields(vectors=True)
+        try:
+            with self._rewriting:
+                self._require_analysis()
+                self._write_meta({"dimension": self.dimension()})
+                self.cluster.change(
+                    self.cluster.scan(stale, fields),
+                    fields,
+                    lambda source: self._index_action(schema.to_chunk(source)),
+                )
+        except (ClusterError, BulkError) as error:
+            raise StoreError(
+                f"The search terms in {self.cluster.name!r} are out of date, and could not be "
+                f"rewritten. Open it once with a client that may write. {error}"
+            ) from None
+
+    def _delete(
+        self, ids: Sequence[str] | None, where: Filter | None, goes: Callable[[Chunk], bool]
+    ) -> int:
+        self._writes += 1
+        fields = schema.source_fields(vectors=False)
+        return self.cluster.change(
+            self._candidates(ids, where, fields),
+            fields,
+            lambda source: {"_op_type": "delete"} if goes(schema.to_chunk(source)) else None,
+        )
+
+    def _candidates(
+        self, ids: Sequence[str] | None, where: Filter | None, fields: list[str]
+    ) -> Iterator[Json]:
+        """The documents that may pass. Only their metadata can settle it."""
+        if ids is not None:
+            return self.cluster.get(map(schema.document_id, dict.fromkeys(ids)), fields)
+        query = filter_terms.wider(where or EVERYTHING).query
+        either = [query, schema.stale_query(self._signature)]
+        return self.cluster.scan({"bool": {"should": either}}, fields)
+
+    def _index_action(self, chunk: Chunk) -> Json:
+        terms = self.terms_of(chunk)
+        document = schema.to_document(chunk, terms, self._signature, self.meta["knn"])
+        return {"_id": schema.document_id(str(chunk.id)), "_source": document}
+
+    def _require_analysis(self) -> None:
+        """Upgrade the mapping of an older release, and refuse an index that another stemmer owns.
+
+        If each program rewrote the terms for its own stemmer, they would undo each other's work.
+        """
+        meta = self._read_meta()
+        if meta["format"] < schema.FORMAT_VERSION or meta["analysis"] < analysis.VERSION:
+            self._write_meta(self._analysis)
+        elif meta["signature"] != self._analysis["signature"]:
+            raise StoreError(
+                f"{self.cluster.name!r} was written with another stemmer version: its analysis is "
+                f"{meta['signature']}, and this program's is {self._analysis['signature']}. "
+                "Install the same PyStemmer everywhere, or open it once with reanalyze=True."
+            )
+
+    def _read_meta(self) -> Json:
+        name = self.cluster.name
+        with self.cluster.reported():
+            mapping, *_ = self.cluster.client.indices.get_mapping(index=name).values()
+        meta: Json | None = mapping["mappings"].get("_meta", {}).get("hybrid_rrf")
+        if meta is None:
+            raise StoreError(
+                f"{name!r} exists, and is not a hybrid-rrf index. Choose a new name. "
+                "To `_reindex`, first create the target with from_opensearch."
+            )
+        if meta["format"] > schema.FORMAT_VERSION or meta["analysis"] > analysis.VERSION:
+            raise StoreError(
+                f"{name!r} has a newer format than this release reads. Upgrade hybrid-rrf."
+            )
+        self.meta = meta
+        return meta
+
+    def _write_meta(self, changes: Json) -> None:
+        if any(self.meta.get(key) != value for key, value in changes.items()):
+            meta = self.meta | changes
+            with self.cluster.reported():
+                self.cluster.client.indices.put_mapping(
+                    index=self.cluster.name, body=schema.mappings(meta)
+                )
+            self.meta = meta
+
+    def _create(self, settings: IndexSettings, knn: bool) -> None:
+        meta = self._analysis | {"settings": asdict(settings), "knn": knn}
+        body = schema.index_body(settings, *self._shape, meta)
+        try:
+            with self.cluster.reported():
+                self.cluster.client.indices.create(index=self.cluster.name, body=body)
+        except ClusterError as error:
+            # Asking for the plugin needs no right to inspect the cluster, as listing plugins would.
+            if knn and "unknown setting [index.knn]" in str(error):
+                self._create(settings, knn=False)
+            elif "resource_already_exists" not in str(error):
+                raise

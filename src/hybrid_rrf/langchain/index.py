@@ -1,0 +1,112 @@
+"""A HybridIndex as a LangChain `VectorStore`, and as a destination for the indexing API."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, Self
+
+from langchain_core.documents import Document
+from langchain_core.indexing import DeleteResponse, DocumentIndex, UpsertResponse
+from langchain_core.vectorstores import VectorStore
+
+from hybrid_rrf.adapters.langchain_any import to_documents
+from hybrid_rrf.core import pipeline
+from hybrid_rrf.core.identity import to_new_chunk, with_ids
+from hybrid_rrf.index.hybrid_index import HybridIndex
+
+_PARENT_KEY = "doc_id"  # where ParentDocumentRetriever and MultiVectorRetriever note the parent
+
+
+class HybridVectorStore(VectorStore):
+    """What `HybridIndex.as_vector_store()` gives. Its similarity search is the fused one."""
+
+    def __init__(self, index: HybridIndex, **settings: Any) -> None:
+        self.index, self._retriever = index, index.as_retriever(**settings)
+
+    @classmethod
+    def from_texts(
+        cls,
+        texts: list[str],
+        embedding: Any,
+        metadatas: list[dict[str, Any]] | None = None,
+        *,
+        ids: list[str] | None = None,
+        **options: Any,
+    ) -> Self:
+        """A store over a new index. `options`, such as `path`, are those of `HybridIndex`."""
+        store = cls(HybridIndex(embedding=embedding, **options))
+        store.add_texts(texts, metadatas, ids=ids)
+        return store
+
+    def add_documents(
+        self, documents: list[Document], ids: Sequence[str | None] | None = None, **options: Any
+    ) -> list[str]:
+        """Upsert documents. `options`, such as `replace_sources`, are those of `upsert`."""
+        options.pop("batch_size", None)  # LangChain's indexing API passes it; we write once
+        chunks = list(map(to_new_chunk, documents))
+        if ids is not None:
+            if len(ids) != len(chunks):
+                raise ValueError(f"{len(ids)} ids came with {len(chunks)} documents.")
+            chunks = [replace(c, id=id_ or None) for c, id_ in zip(chunks, ids, strict=True)]
+        # A child's source is its parent: two parents from one file may share a sentence.
+        keys = self.index.settings.place_keys
+        named = list(with_ids(chunks, replace(keys, source=(_PARENT_KEY, *keys.source))))
+        self.index.upsert(named, **options)
+        return [str(chunk.id) for chunk in named]
+
+    def delete(self, ids: list[str] | None = None, **options: Any) -> bool:
+        """Remove the chunks that have one of the ids and pass `filter=`."""
+        self.index.delete(ids, **options)
+        return True
+
+    def get_by_ids(self, ids: Sequence[str], /) -> list[Document]:
+        return to_documents(self.index.get(ids))
+
+    def similarity_search(self, query: str, k: int = 4, **options: Any) -> list[Document]:
+        return [document for document, _ in self.similarity_search_with_score(query, k, **options)]
+
+    def similarity_search_with_score(
+        self, query: str, k: int = 4, filter: Any = None
+    ) -> list[tuple[Document, float]]:
+        """The best documents with their fused scores. Higher is better."""
+        documents = self._retriever.invoke(query, k=k, filter=filter)
+        return [(document, document.metadata["rrf_score"]) for document in documents]
+
+    def similarity_search_by_vector(
+        self, embedding: list[float], k: int = 4, **options: Any
+    ) -> list[Document]:
+        """The nearest documents. With no words to match, the semantic leg answers alone."""
+        bundle = SimpleNamespace(embedding=embedding)
+        hits = pipeline.search(
+            self._retriever.plan, "", k, bundle=bundle, hits_only=True, **options
+        )
+        return to_documents(hits)
+
+    def _select_relevance_score_fn(self) -> Callable[[float], float]:
+        raise NotImplementedError(
+            "A fused score ranks, and is no relevance from 0 to 1. To drop weak hits, use "
+            'index.as_vector_store(min_score={"semantic": 0.3}).'
+        )
+
+
+class HybridDocumentIndex(DocumentIndex):
+    """What `HybridIndex.as_document_index()` gives. The API accepts only LangChain's own types."""
+
+    index: Any
+
+    def __init__(self, **fields: Any) -> None:
+        super(DocumentIndex, self).__init__(**fields)  # DocumentIndex adds only a beta warning
+
+    def upsert(self, items: Sequence[Document], /, **kwargs: Any) -> UpsertResponse:
+        return {"succeeded": self.index.upsert(items, **kwargs), "failed": []}
+
+    def delete(self, ids: list[str] | None = None, **kwargs: Any) -> DeleteResponse:
+        found = [chunk.id for chunk in self.index.get(ids, **kwargs)]
+        deleted = self.index.delete(ids, **kwargs)
+        return {"num_deleted": deleted, "succeeded": found, "failed": [], "num_failed": 0}
+
+    def get(self, ids: Sequence[str], /, **kwargs: Any) -> list[Document]:
+        return to_documents(self.index.get(ids, **kwargs))
+
+    def _get_relevant_documents(self, query: str, *, run_manager: Any) -> list[Document]:
+        return to_documents(self.index.search(query))
