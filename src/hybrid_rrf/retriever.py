@@ -1,22 +1,29 @@
 """What the two framework classes have in common."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from asyncio import Semaphore, get_running_loop
+from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from contextvars import ContextVar
 from functools import partial
 from operator import attrgetter
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from hybrid_rrf.adapters import named_legs
 from hybrid_rrf.adapters.rerankers import as_reranker
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.capabilities import Refreshes, offering
+from hybrid_rrf.core.concurrency import holding, off_loop
 from hybrid_rrf.core.legs import Leg
 from hybrid_rrf.core.plan import OPTION_NAMES, Options, Plan, scope_of
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.settings import unpack_settings
-from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.index.hybrid_index import HybridIndex
 
+MOST_SEARCHES = 16  # that use one leg at once, in a batch or on one event loop
+_turns = WeakValueDictionary[Hashable, Semaphore]()
+_has_turn = ContextVar("within an async search", default=False)
 _read_options = attrgetter(*OPTION_NAMES)
 
 
@@ -59,7 +66,8 @@ class HybridRetriever(Options):
 
     async def asearch(self, query: str, k: int | None = None, filter: Any = None) -> SearchResult:
         """`search`, without blocking the event loop."""
-        return await off_loop(partial(self.search, query, k, filter))
+        async with self._turn():
+            return await off_loop(partial(self.search, query, k, filter))
 
     def refresh(self) -> None:
         """Have the legs that mirror a vector store take in other programs' writes now."""
@@ -91,6 +99,23 @@ class HybridRetriever(Options):
         return cls(
             **{"retrievers": dict(index.legs), "place_keys": index.settings.place_keys, **settings}
         )
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Wait until one more async search may start, since hundreds would stall the loop.
+
+        Each leg has its own turns, so one that hangs does not hold up other retrievers.
+        """
+        owners = {leg.owner_id for leg in self._legs().values()}
+        if self.rerank is not None:
+            owners.add(id(getattr(self.rerank, "__self__", self.rerank)))
+        async with AsyncExitStack() as turns:
+            # One order for all rules out a deadlock. A search within another shares its turns.
+            for owner in () if _has_turn.get() else sorted(owners):
+                key = get_running_loop(), owner
+                await turns.enter_async_context(_turns.setdefault(key, Semaphore(MOST_SEARCHES)))
+            with holding(_has_turn, True):
+                yield
 
     def _options(self) -> Options:
         return Options(*_read_options(self))

@@ -41,7 +41,7 @@ from support import (
 from hybrid_rrf import HybridRRFRetriever
 from hybrid_rrf.backends import backend_for
 from hybrid_rrf.backends.contract import CHUNKS, DIMENSION, QUERY, BackendContract
-from hybrid_rrf.core.threads import wait_for
+from hybrid_rrf.core.concurrency import wait_for
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.langchain import RankBM25Retriever
 

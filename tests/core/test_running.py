@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextvars import ContextVar
 
 import pytest
 from langchain_core.documents import Document
@@ -17,7 +18,7 @@ from support import Fixed, WordEmbeddings, fixed, fused, ids, notes
 
 from hybrid_rrf import HybridRRFRetriever, LegError, llama_index
 from hybrid_rrf.adapters import as_leg
-from hybrid_rrf.core import pacing, running
+from hybrid_rrf.retriever import MOST_SEARCHES
 
 pytestmark = pytest.mark.usefixtures("no_garbage_collection")
 
@@ -238,21 +239,14 @@ ASYNC_CALLS = {
 every_async_call = pytest.mark.parametrize("make", ASYNC_CALLS.values(), ids=ASYNC_CALLS)
 
 
-@pytest.fixture
-def busy_processor(monkeypatch):
-    for module in (pacing, running):
-        monkeypatch.setattr(module, "idle_test", lambda _: lambda: False)
-    monkeypatch.setattr(pacing, "_STUCK_SECONDS", float("inf"))
-
-
 @every_async_call
 async def test_calls_that_wait_all_overlap(make):
-    call = make([fixed("a", before=threading.Barrier(100, timeout=60).wait)])
-    assert all(await asyncio.gather(*(call("q") for _ in range(100))))
+    call = make([fixed("a", before=threading.Barrier(MOST_SEARCHES, timeout=60).wait)])
+    assert all(await asyncio.gather(*(call("q") for _ in range(4 * MOST_SEARCHES))))
 
 
 @every_async_call
-async def test_calls_that_compute_take_turns_and_nested_ones_share_a_turn(make, busy_processor):
+async def test_calls_take_turns_and_nested_ones_share_a_turn(make):
     running_now, most = [], []
 
     def work():
@@ -267,19 +261,18 @@ async def test_calls_that_compute_take_turns_and_nested_ones_share_a_turn(make, 
         return await inner.ainvoke(query)
 
     call = make([as_leg(outer)])
-    calls = [asyncio.create_task(call("q")) for _ in range(100)]
+    calls = [asyncio.create_task(call("q")) for _ in range(4 * MOST_SEARCHES)]
     await asyncio.sleep(0)
-    for cancelled in calls[50:]:  # while they wait, which must cost no turn
+    for cancelled in calls[2 * MOST_SEARCHES :]:  # while they wait, which must cost no turn
         cancelled.cancel()
-    assert all(await asyncio.wait_for(asyncio.gather(*calls[:50], call("q")), 60))
-    assert max(most) <= pacing.FEWEST_CALLS
+    assert all(await asyncio.wait_for(asyncio.gather(*calls[: 2 * MOST_SEARCHES], call("q")), 60))
+    assert max(most) <= MOST_SEARCHES
 
 
-async def test_calls_that_hang_without_a_timeout_do_not_stop_others(busy_processor, monkeypatch):
-    monkeypatch.setattr(pacing, "_STUCK_SECONDS", 0.01)
+async def test_calls_that_hang_without_a_timeout_do_not_stop_others():
     release = threading.Event()
     stuck = HybridRRFRetriever([fixed("b", before=release.wait)])
-    calls = asyncio.gather(*(stuck.ainvoke("q") for _ in range(pacing.FEWEST_CALLS + 2)))
+    calls = asyncio.gather(*(stuck.ainvoke("q") for _ in range(MOST_SEARCHES + 2)))
     try:
         other = asyncio.create_task(HybridRRFRetriever([fixed("a")]).ainvoke("q"))
         assert ids(await asyncio.wait_for(other, 30)) == ["a"]
@@ -288,29 +281,14 @@ async def test_calls_that_hang_without_a_timeout_do_not_stop_others(busy_process
         await calls
 
 
-@pytest.mark.parametrize("gains", [False, True])
-def test_a_batch_that_computes_keeps_a_second_thread_only_if_that_gains(
-    busy_processor, monkeypatch, gains
-):
-    monkeypatch.setattr(running, "CORES", 2)
-    monkeypatch.setattr(running, "parallel_test", lambda: lambda: gains)
-    threads, meeting = [], threading.Barrier(2, timeout=30)
-
-    def work():
-        threads.append(threading.current_thread())
-        if gains or len(threads) <= 2:
-            meeting.wait()
-
-    assert len(HybridRRFRetriever([fixed("a", before=work)]).batch(["q"] * 50)) == 50
-    assert len(set(threads)) == 2
-    assert threads.count(threading.current_thread()) == (25 if gains else 49)
-
-
-@pytest.mark.parametrize(("cores_used", "gains"), [(0.1, True), (1.0, False), (1.6, True)])
-def test_a_second_thread_gains_unless_the_gil_is_the_limit(monkeypatch, cores_used, gains):
-    monkeypatch.setattr(pacing, "perf_counter", iter([0, 1]).__next__)
-    monkeypatch.setattr(pacing, "process_time", iter([0, cores_used]).__next__)
-    assert pacing.parallel_test()() == gains
+@every_call
+@pytest.mark.parametrize("timeout", [None, 30])
+def test_context_variables_reach_the_legs(call, timeout):
+    user, seen = ContextVar("user"), []
+    user.set("acme")
+    legs = [fixed(name, before=lambda: seen.append(user.get())) for name in "ab"]
+    call(legs, timeout=timeout)
+    assert seen == ["acme", "acme"]
 
 
 def test_a_batch_keeps_its_order_and_its_errors():
@@ -359,9 +337,9 @@ async def test_a_hung_reranker_holds_few_threads(hanging):
 
 
 async def test_blocking_runnables_do_not_queue_for_the_loops_own_threads():
-    meeting = threading.Barrier(80, timeout=30)
+    meeting = threading.Barrier(2 * MOST_SEARCHES, timeout=30)
     function = RunnableLambda(lambda query: [meeting.wait(), Document("a", id="a")][1:])
     chain = fixed("b", before=meeting.wait) | RunnableLambda(list)
     retriever = HybridRRFRetriever([function, chain])
-    answers = await asyncio.gather(*(retriever.ainvoke("q") for _ in range(40)))
+    answers = await asyncio.gather(*(retriever.ainvoke("q") for _ in range(MOST_SEARCHES)))
     assert all(ids(hits) == ["a", "b"] for hits in answers)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -16,7 +16,6 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 from support import KEYS, SCALARS, Counting, P, filters, ids, word_vectors
 
 from hybrid_rrf import HybridIndex, StoreError
-from hybrid_rrf.core.threads import Job
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.index.stores.folder import cache
 from hybrid_rrf.lexical.bm25 import Lexicon
@@ -209,7 +208,7 @@ def test_an_interrupted_write_to_a_file_leaves_no_trace(tmp_path, monkeypatch):
     index = HybridIndex(tmp_path, None)
     index.upsert(P)
     assert ids(index.get(filter={"team": "red"})) == ["a"]
-    for step in ((Lexicon, "plus"), (Job, "result"), (cache, "save")):
+    for step in ((Lexicon, "plus"), (Future, "result"), (cache, "save")):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(*step, interrupt)
             fill(index, "lost", 5000)

@@ -186,7 +186,7 @@ def test_an_emptied_index_takes_vectors_of_another_size(tmp_path):
 ON_MACOS = """
 import sys
 import numpy as np
-import hybrid_rrf.lexical.bm25, hybrid_rrf.core.threads
+import hybrid_rrf.lexical.bm25, hybrid_rrf.core.concurrency
 sys.platform, real = "darwin", sys.platform
 import hybrid_rrf.index.stores.memory.vectors
 sys.platform = real

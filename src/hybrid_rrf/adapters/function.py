@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hybrid_rrf.adapters.depth import Deepener, ranking_of
+from hybrid_rrf.core.concurrency import wait_for
 from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.core.threads import wait_for
 from hybrid_rrf.filters.translation import to_dictionary
 
 Search = Callable[[str, int, dict[str, Any] | None], Any]

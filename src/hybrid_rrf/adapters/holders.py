@@ -11,7 +11,7 @@ from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodTy
 from typing import Any, Literal
 
 from hybrid_rrf.adapters.registry import LLAMA_RETRIEVER, RUNNABLE
-from hybrid_rrf.core.running import once
+from hybrid_rrf.core.concurrency import once
 from hybrid_rrf.utils.introspection import is_a, state_of
 
 _RETRIEVERS = (("langchain_core.retrievers", "BaseRetriever"), LLAMA_RETRIEVER)

@@ -10,9 +10,9 @@ from langchain_core.runnables import Runnable, RunnableBinding, RunnableLambda, 
 from hybrid_rrf.adapters.depth import ranking_of
 from hybrid_rrf.adapters.general import GeneralLeg
 from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.concurrency import called_from_async, wait_for
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.results import AnnotatedMetadata
-from hybrid_rrf.core.threads import called_from_async, wait_for
 from hybrid_rrf.utils.introspection import is_stock, parameters
 
 _SEARCH, _ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"

@@ -15,9 +15,8 @@ from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.backends.registry import backend_for_leg
 from hybrid_rrf.core.capabilities import Record
 from hybrid_rrf.core.chunks import Chunk, to_chunk
+from hybrid_rrf.core.concurrency import called_from_async, once, wait_for
 from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.core.running import once
-from hybrid_rrf.core.threads import called_from_async, wait_for
 from hybrid_rrf.utils.introspection import altered, is_stock, state_of
 
 _SCORED = "similarity_search_with_score"

@@ -7,9 +7,8 @@ from llama_index.core.schema import QueryBundle
 
 from hybrid_rrf.adapters.depth import ranking_of
 from hybrid_rrf.adapters.general import GeneralLeg
+from hybrid_rrf.core.concurrency import called_from_async, once, wait_for
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction
-from hybrid_rrf.core.running import once
-from hybrid_rrf.core.threads import called_from_async, wait_for
 from hybrid_rrf.utils.introspection import is_stock
 
 

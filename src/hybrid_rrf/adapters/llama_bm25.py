@@ -8,9 +8,9 @@ import numpy as np
 from hybrid_rrf.adapters.scored import best_rows
 from hybrid_rrf.core.capabilities import Copy
 from hybrid_rrf.core.chunks import Chunk, Metadata
+from hybrid_rrf.core.concurrency import ForkSafeLock
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request
 from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS, from_flat
-from hybrid_rrf.core.threads import ForkSafeLock
 from hybrid_rrf.filters.tree import Filter, keys_of
 from hybrid_rrf.utils.introspection import is_stock
 

@@ -12,9 +12,9 @@ from hybrid_rrf.adapters.langchain_any import LegRetriever
 from hybrid_rrf.adapters.scored import best_rows
 from hybrid_rrf.core.capabilities import Copy
 from hybrid_rrf.core.chunks import Chunk, to_chunk
+from hybrid_rrf.core.concurrency import ForkSafeLock
 from hybrid_rrf.core.fusion import keyword_confidence
 from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.core.threads import ForkSafeLock
 from hybrid_rrf.lexical.analysis import Analyzer
 from hybrid_rrf.lexical.bm25 import exact_first
 from hybrid_rrf.lexical.postings import Postings

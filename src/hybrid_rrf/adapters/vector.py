@@ -16,8 +16,8 @@ from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.backends.search import nearest_eligible
 from hybrid_rrf.core.capabilities import Record, Scans
 from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.concurrency import once
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction, StoreFilter
-from hybrid_rrf.core.running import once
 from hybrid_rrf.filters.tree import all_of
 
 

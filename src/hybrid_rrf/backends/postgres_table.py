@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.util import greenlet_spawn
 
-from hybrid_rrf.core.threads import called_from_async, wait_for
+from hybrid_rrf.core.concurrency import called_from_async, wait_for
 
 
 @dataclass

@@ -156,6 +156,11 @@ class Leg:
     name = "leg"
     owner: object = None  # the user's object that the leg calls, by which a hung one is known
 
+    @property
+    def owner_id(self) -> int:
+        """Equal for legs that call the same object."""
+        return id(self if self.owner is None else self.owner)
+
     def search(self, request: Request) -> Ranking:
         """Return at least `request.depth` eligible hits if there are that many.
 

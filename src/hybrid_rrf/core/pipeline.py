@@ -12,13 +12,13 @@ from typing import Any, TypeVar, cast
 
 from hybrid_rrf.core.capabilities import runs_inline
 from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.concurrency import Outcome, Task, one_search, run_all
 from hybrid_rrf.core.fusion import Fused, Fusion, RankedList, raw_scores, with_evidence
 from hybrid_rrf.core.legs import Leg, Ranking, Remote, Request, widen
 from hybrid_rrf.core.pairing import Identified, agree, identify
 from hybrid_rrf.core.plan import Plan, Scope, StoreCheck, check_required, scope_of
 from hybrid_rrf.core.recheck import rechecks
 from hybrid_rrf.core.results import Hit, SearchResult, annotate
-from hybrid_rrf.core.running import Outcome, Task, one_search, run_all
 from hybrid_rrf.core.settings import MAX_DEPTH, RERANK, check_count
 from hybrid_rrf.errors import FilterError, leg_failure
 from hybrid_rrf.filters.tree import NOTHING, Filter, passes, verdict
@@ -127,7 +127,7 @@ def _run_legs(
 
     timeout = plan.options.timeout
     tasks = {
-        name: Task(partial(ask, name), _owner(leg), timeout is None and runs_inline(leg))
+        name: Task(partial(ask, name), leg.owner_id, timeout is None and runs_inline(leg))
         for name, leg in plan.active.items()
     }
     return run_all(tasks, timeout)
@@ -160,7 +160,7 @@ def _recheck(plan: Plan, answers: Outcome[Ranking]) -> dict[str, Ranking]:
         return answers.values
     tasks = {
         name: Task(
-            partial(_guarded, plan, check), ("recheck", _owner(plan.legs[name])), inline=True
+            partial(_guarded, plan, check), ("recheck", plan.legs[name].owner_id), inline=True
         )
         for name, check in checks.items()
     }
@@ -177,10 +177,6 @@ def _rerank(plan: Plan, query: str, found: Candidates) -> Outcome[RankedList]:
     model = rerank.args[0] if isinstance(rerank, partial) else rerank  # as the user gave it
     task = Task(partial(rerank, query, chunks), id(getattr(model, "__self__", model)))
     return run_all({RERANK: task}, plan.options.timeout)
-
-
-def _owner(leg: Leg) -> int:
-    return id(leg if leg.owner is None else leg.owner)
 
 
 def _guarded(plan: Plan, rank: Callable[[], Ranking]) -> Ranking:

@@ -11,10 +11,10 @@ import numpy as np
 
 from hybrid_rrf.core.capabilities import Local, Refreshes, Scans
 from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.concurrency import once
 from hybrid_rrf.core.fusion import keyword_confidence
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.core.running import has_spare_core, once
 from hybrid_rrf.errors import StoreError
 from hybrid_rrf.index.embedding.embedder import Embedder
 from hybrid_rrf.index.embedding.model_check import ModelCheck
@@ -83,7 +83,7 @@ class LexicalLeg(IndexLeg, Refreshes):
 
     def inline(self) -> bool:
         """On a large index, a thread lets BM25 run while the vectors are scanned."""
-        if isinstance(self.store, MemoryStore) and has_spare_core():
+        if isinstance(self.store, MemoryStore):
             # Taking the view now also spares the two threads a race for it.
             with suppress(StoreError):  # the search then meets the error, and reports it
                 return once(self.store, self.store.view).count < _WORTH_A_THREAD

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk, encodable, repaired
+from hybrid_rrf.core.concurrency import giving_way
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys, to_new_chunk, with_ids
 from hybrid_rrf.core.nodes import node_fields
-from hybrid_rrf.core.running import giving_way
 from hybrid_rrf.filters.tree import typed
 from hybrid_rrf.utils.arrays import Array
 

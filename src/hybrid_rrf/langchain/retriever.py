@@ -1,7 +1,7 @@
 """HybridRRFRetriever for LangChain."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -17,16 +17,14 @@ from hybrid_rrf.adapters.langchain_any import to_documents
 from hybrid_rrf.adapters.langchain_runs import search_as_run
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.capabilities import runs_inline
+from hybrid_rrf.core.concurrency import holding, off_loop
 from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.core.pacing import turn
 from hybrid_rrf.core.plan import Options
-from hybrid_rrf.core.running import BATCH_CONCURRENCY, run_batch
-from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import Filter, all_of, verdict
 from hybrid_rrf.langchain import serialization
 from hybrid_rrf.langchain.binding import ConfigurableRetriever, by_binding, in_binding
-from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
+from hybrid_rrf.retriever import MOST_SEARCHES, AdaptedLegs, HybridRetriever, split_options
 from hybrid_rrf.utils.introspection import is_stock, parameters
 
 _SEARCH, _ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
@@ -111,45 +109,19 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
     async def ainvoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[Document]:
-        async with turn():  # LangChain's own set-up for many calls at once would stall the loop
+        async with self._turn():  # before LangChain's own set-up, which also takes time
             with self._calling(config, kwargs, _ASYNC_SEARCH) as declared:
                 return self._held_to_call(await super().ainvoke(input, config, **declared))
 
-    def batch(
-        self,
-        inputs: list[str],
-        config: Any = None,
-        *,
-        return_exceptions: bool = False,
-        **kwargs: Any,
-    ) -> list[Any]:
-        def answer(query: str, config: RunnableConfig | None) -> Any:
-            try:
-                return self.invoke(query, config, **kwargs)
-            except Exception as error:
-                if return_exceptions:
-                    return error
-                raise
-
-        configs = get_config_list(config, len(inputs))
-        # A call with no config of its own takes a shorter way.
-        calls = [
-            partial(answer, query, config and own)
-            for query, own in zip(inputs, configs, strict=True)
-        ]
-        legs = self._legs_for(inputs)
-        with self._within(legs=legs):
-            if len(calls) < 2 or (self.rerank is None and all(map(runs_inline, legs.values()))):
-                return [call() for call in calls]  # nothing waits, so threads would gain nothing
-            return run_batch(calls, configs[0].get("max_concurrency"))
+    def batch(self, inputs: list[str], config: Any = None, **kwargs: Any) -> list[list[Document]]:
+        with self._within(legs=self._legs_for(inputs)):
+            return super().batch(inputs, self._batch_configs(config, len(inputs)), **kwargs)
 
     async def abatch(
         self, inputs: list[str], config: Any = None, **kwargs: Any
     ) -> list[list[Document]]:
-        limit = RunnableConfig(max_concurrency=BATCH_CONCURRENCY)
-        configs = [limit | one for one in get_config_list(config, len(inputs))]
         with self._within(legs=await off_loop(partial(self._legs_for, inputs))):
-            return await super().abatch(inputs, configs, **kwargs)
+            return await super().abatch(inputs, self._batch_configs(config, len(inputs)), **kwargs)
 
     @property
     def config_specs(self) -> list[ConfigurableFieldSpec]:
@@ -235,17 +207,18 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
             list(dict.fromkeys(q for q in queries if isinstance(q, str)))
         )
 
+    def _batch_configs(self, config: Any, count: int) -> list[RunnableConfig]:
+        """If nothing waits, a second thread would only fight the first for the GIL."""
+        waits = self.rerank is not None or not all(map(runs_inline, self._legs().values()))
+        limit = RunnableConfig(max_concurrency=MOST_SEARCHES if waits else 1)
+        return [limit | one for one in get_config_list(config, count)]
+
     def _current_call(self) -> _Call:
         call = _call.get(None)
         return call if call and call.retriever is self else _Call(self)
 
-    @contextmanager
-    def _within(self, **changes: Any) -> Iterator[None]:
-        token = _call.set(self._current_call()._replace(**changes))
-        try:
-            yield
-        finally:
-            _call.reset(token)
+    def _within(self, **changes: Any) -> AbstractContextManager[None]:
+        return holding(_call, self._current_call()._replace(**changes))
 
     @contextmanager
     def _calling(

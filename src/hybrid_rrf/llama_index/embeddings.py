@@ -1,10 +1,9 @@
 """The built-in model as a LlamaIndex `BaseEmbedding`."""
 
-from functools import partial
+import asyncio
 
 from llama_index.core.base.embeddings.base import BaseEmbedding
 
-from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 
 
@@ -22,7 +21,7 @@ class LocalEmbedding(BaseEmbedding):
         return list(self.local_model.queries([query])[0].tolist())
 
     async def _aget_query_embedding(self, query: str) -> list[float]:
-        return await off_loop(partial(self._get_query_embedding, query))
+        return await asyncio.to_thread(self._get_query_embedding, query)
 
     def _get_text_embedding(self, text: str) -> list[float]:
         return self._get_text_embeddings([text])[0]

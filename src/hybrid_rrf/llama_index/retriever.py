@@ -14,10 +14,9 @@ from llama_index_instrumentation import get_dispatcher
 from hybrid_rrf.adapters.llama_any import LlamaIndexLeg
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.chunks import to_chunk
+from hybrid_rrf.core.concurrency import off_loop
 from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.core.pacing import turn
 from hybrid_rrf.core.plan import OPTION_NAMES, scope_of
-from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.llama_index.nodes import annotated_like, to_node
 from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
 from hybrid_rrf.utils.introspection import is_stock
@@ -40,7 +39,7 @@ class _TakesTurns:
     """
 
     async def aretrieve(self, str_or_query_bundle: str | QueryBundle) -> list[NodeWithScore]:
-        async with turn():
+        async with cast("HybridRetriever", self)._turn():
             return await cast("BaseRetriever", super()).aretrieve(str_or_query_bundle)
 
 

@@ -1,5 +1,6 @@
 """A HybridIndex as a LlamaIndex vector store."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,14 +16,15 @@ from llama_index.core.vector_stores.types import (
 )
 
 from hybrid_rrf.core import pipeline
+from hybrid_rrf.core.concurrency import off_loop
 from hybrid_rrf.core.plan import Plan
-from hybrid_rrf.core.threads import off_loop
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import all_of
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.legs import SemanticLeg
 from hybrid_rrf.index.records import as_vector
 from hybrid_rrf.llama_index.nodes import stored_node, to_node
+from hybrid_rrf.retriever import HybridRetriever
 from hybrid_rrf.utils.arrays import unit
 
 _HYBRID_MODES, _LEXICAL_MODES = ("default", "hybrid", "semantic_hybrid"), ("text_search", "sparse")
@@ -37,12 +39,12 @@ class HybridVectorStore(BasePydanticVectorStore):
     stores_text: bool = True
 
     _index: HybridIndex = PrivateAttr()
-    _plan: Plan = PrivateAttr()
+    _retriever: HybridRetriever = PrivateAttr()
     _knows_model: bool = PrivateAttr(default=False)
 
     def __init__(self, index: HybridIndex, **settings: Any) -> None:
         super().__init__(stores_text=True, is_embedding_query="semantic" in index.legs)
-        self._index, self._plan = index, index.as_llama_index_retriever(**settings).plan
+        self._index, self._retriever = index, index.as_llama_index_retriever(**settings)
 
     @property
     def client(self) -> HybridIndex:
@@ -90,16 +92,17 @@ class HybridVectorStore(BasePydanticVectorStore):
     # LlamaIndex's own async methods would block the event loop.
 
     async def async_add(self, nodes: Sequence[BaseNode], **options: Any) -> list[str]:
-        return await off_loop(partial(self.add, nodes, **options))
+        return await asyncio.to_thread(self.add, nodes, **options)
 
     async def adelete(self, ref_doc_id: str, **_: Any) -> None:
-        await off_loop(partial(self.delete, ref_doc_id))
+        await asyncio.to_thread(self.delete, ref_doc_id)
 
     async def aquery(self, query: VectorStoreQuery, **unknown: Any) -> VectorStoreQueryResult:
-        return await off_loop(partial(self.query, query, **unknown))
+        async with self._retriever._turn():
+            return await off_loop(partial(self.query, query, **unknown))
 
     def _plan_for(self, query: VectorStoreQuery) -> Plan:
-        modes, plan = (*_HYBRID_MODES, *_LEXICAL_MODES), self._plan
+        modes, plan = (*_HYBRID_MODES, *_LEXICAL_MODES), self._retriever.plan
         if query.mode not in modes:
             raise ValueError(f"The query mode {query.mode} is not one of {modes}.")
         if query.node_ids:  # as a retriever that names no nodes passes []

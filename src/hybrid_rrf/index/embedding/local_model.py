@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
-from hybrid_rrf.core.pacing import CORES
-from hybrid_rrf.core.threads import ForkSafeLock
+from hybrid_rrf.core.concurrency import ForkSafeLock
 
 DEFAULT_MODEL = "all-MiniLM-L6-v2"
 DEFAULT_DIMENSION = 384
@@ -25,6 +24,7 @@ _TOO_LONG = (
 )
 # Windows are made of pieces that end at a space, where the text has any.
 _PIECE = re.compile(r"(?s).{1,40}(?!\S)|.{1,40}")
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _loading = ForkSafeLock()
 
 # What goes before a query and before a passage, by part of a model's name. fastembed adds neither.
@@ -131,7 +131,7 @@ def _on_every_core(embed: Callable[[str], Any], texts: Sequence[str]) -> list[An
     """
     if len(texts) == 1:
         return [embed(texts[0])]
-    with ThreadPoolExecutor(CORES) as pool:
+    with ThreadPoolExecutor(_CORES) as pool:
         return list(pool.map(embed, texts))
 
 

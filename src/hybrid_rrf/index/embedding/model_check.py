@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.threads import ForkSafeLock
+from hybrid_rrf.core.concurrency import ForkSafeLock
 from hybrid_rrf.index.embedding.embedder import Embedder
 from hybrid_rrf.index.searched_text import searched_text
 from hybrid_rrf.index.stores.protocol import Store

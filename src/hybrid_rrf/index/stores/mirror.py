@@ -14,10 +14,10 @@ from typing import Any, cast
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.backends.search import nearest_eligible
 from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.concurrency import ForkSafeLock, start
 from hybrid_rrf.core.legs import Ranking, Remote, Request
 from hybrid_rrf.core.nodes import node_fields
 from hybrid_rrf.core.settings import is_number
-from hybrid_rrf.core.threads import ForkSafeLock, Job
 from hybrid_rrf.errors import StoreError
 from hybrid_rrf.filters.tree import NOTHING, Filter, passes, typed
 from hybrid_rrf.index.records import check_dimension
@@ -71,7 +71,7 @@ class MirrorStore:
         ):
             # Under steady traffic no query waits. If this read fails, one that is due will raise.
             self._reading_since = now
-            Job(partial(self._catch_up, now)).start()
+            start(partial(self._catch_up, now))
         return MirrorView(self, self._mirror.view())
 
     def find(
@@ -123,7 +123,7 @@ class MirrorStore:
             with self._lock:
                 self._copy(ids)
 
-        Job(copy).start()
+        start(copy)
 
     def _catch_up(self, moment: float) -> None:
         """Take in the database's state, unless another thread has done so since a moment."""

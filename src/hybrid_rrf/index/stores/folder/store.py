@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hybrid_rrf.core.threads import Job
+from hybrid_rrf.core.concurrency import start
 from hybrid_rrf.errors import StoreError
 from hybrid_rrf.index.embedding.embedder import Embedder
 from hybrid_rrf.index.records import Row
@@ -82,7 +82,7 @@ class LocalStore(MemoryStore):
             return self._latest()
         # Our snapshot lacks only a large write that has not returned yet, so no query need wait.
         if not self._read_lock.locked():
-            Job(self._latest).start()  # if this fails, the next query that waits will too
+            start(self._latest)  # if this fails, the next query that waits will too
         return self._snapshot
 
     def _latest(self) -> Snapshot:
@@ -135,13 +135,13 @@ class LocalStore(MemoryStore):
         old = [(table.numbers[row], table.ids[row]) for row in dying]
         first = tables.take_numbers(self._writer, len(rows) + len(old))
         rows = [Row(number, *row[1:]) for number, row in enumerate(rows, first)]
-        writing = Job(lambda: tables.write(self._writer, rows, old, first + len(rows))).start()
+        writing = start(lambda: tables.write(self._writer, rows, old, first + len(rows)))
         try:
             after = base.changed(rows, len(rows), [id_ for _, id_ in old], analysed)
             writing.result()
             return after
         finally:
-            writing.wait()  # after Ctrl-C too, or the job would write on past the rollback
+            writing.exception()  # waits after Ctrl-C too, or it would write on past the rollback
 
     def _prepare(self, snapshot: Snapshot) -> None:
         self._save_cache(snapshot)

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from hybrid_rrf.core.chunks import Metadata
-from hybrid_rrf.core.running import giving_way
-from hybrid_rrf.core.threads import ForkSafeLock
+from hybrid_rrf.core.concurrency import ForkSafeLock, giving_way
 from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, Not, instant, look_up, typed
 from hybrid_rrf.lexical.postings import Postings, Segment, Vocabulary
 from hybrid_rrf.utils.arrays import Array

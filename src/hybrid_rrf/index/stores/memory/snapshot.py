@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk, Metadata
+from hybrid_rrf.core.concurrency import giving_way
 from hybrid_rrf.core.fusion import best_first
 from hybrid_rrf.core.legs import Ranking, Request
-from hybrid_rrf.core.running import giving_way
 from hybrid_rrf.filters.tree import Filter
 from hybrid_rrf.index.records import VECTOR_TYPE, Row, check_dimension, decode
 from hybrid_rrf.index.searched_text import searched_text

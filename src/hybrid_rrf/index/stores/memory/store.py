@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from weakref import WeakSet
 
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.running import giving_way
+from hybrid_rrf.core.concurrency import giving_way
 from hybrid_rrf.filters.tree import Filter
 from hybrid_rrf.index.records import Row, check_dimension
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot

@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.threads import ForkSafeLock
+from hybrid_rrf.core.concurrency import ForkSafeLock
 from hybrid_rrf.errors import BulkError, StoreError
 from hybrid_rrf.filters.tree import EVERYTHING, Filter, passes
 from hybrid_rrf.index.records import check_dimension
