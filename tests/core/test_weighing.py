@@ -36,14 +36,13 @@ def weights(result):
 @pytest.mark.parametrize(("embedding", "blind"), [(reads_only_latin, True), (word_vectors, False)])
 def test_a_model_is_distrusted_only_on_the_script_that_it_cannot_read(embedding, blind):
     index = HybridIndex(embedding=embedding)
-    index.upsert(topical_texts("Latin")[:5])
-    index.search("слово")  # a verdict on no evidence must not outlive the corpus's growth
     index.upsert(topical_texts("Latin") + topical_texts("Cyrillic"))
     for script, distrusted in (("Latin", False), ("Cyrillic", blind)):
         results = [index.search(" ".join(text.split()[:5])) for text in topical_texts(script)[:20]]
-        assert {"multilingual" in notes(result[0]) for result in results} == {distrusted}
+        noted = np.mean(["multilingual" in notes(result[0]) for result in results])
+        assert noted > 0.8 if distrusted else noted < 0.2
         share = np.median([weights(r)["semantic"] / weights(r)["lexical"] for r in results])
-        assert share < 0.05 if distrusted else share > 0.3
+        assert share == (0.1 if distrusted else 1)
 
 
 def test_an_exact_code_outranks_the_nearest_vector():
@@ -196,6 +195,9 @@ FLAT, STEEP = [2 - n / 100 for n in range(60)], [9] + [2 - n / 100 for n in rang
         ("물이 샌다", FLAT, numbered(5, 65), 0.1, True),
         ("насос", FLAT, numbered(5, 65), 0.1, True),
         ("насос", FLAT, numbered(4, 65), 1, False),
+        ("насос", [3, *FLAT[1:]], numbered(5, 64) + numbered(0, 1), 0.1, True),
+        ("насос", [3, *FLAT[1:]], numbered(4, 64), 1, False),
+        ("pump", [3, *FLAT[1:]], numbered(5, 64) + numbered(0, 1), 1, False),
         ("the α of a pump", FLAT, numbered(5, 65), 1, False),
     ],
 )

@@ -6,7 +6,7 @@ import Stemmer
 from support import ids
 
 from hybrid_rrf import HybridIndex
-from hybrid_rrf.lexical.analysis import VERSION, Analyzer, script_of, signature
+from hybrid_rrf.lexical.analysis import VERSION, Analyzer, signature
 
 CORPUS = [
     "Replace the Gasket.", "seal K-7", "seal K-9", "written in C++", "written in C",
@@ -73,7 +73,7 @@ def test_terms_change_only_with_the_analysis_version():
     terms = Analyzer().document("fs.readFile opens the Café's 水泵")
     assert (VERSION, " ".join(terms)) == (
         2,
-        "fs.readfile fsreadfil fs readfil read file open ~the cafe 水泵 水 泵 ^fs.readfile @Latin",
+        "fs.readfile fsreadfil fs readfil read file open ~the cafe 水泵 水 泵 ^fs.readfile",
     )
 
 
@@ -97,20 +97,6 @@ def test_the_chunk_that_defines_a_name_beats_those_that_mention_it():
         ]
     )
     assert index.search("what is ERR_NO_SEAL?")[-1].id == "mention"
-
-
-@pytest.mark.parametrize(
-    ("text", "script"),
-    [
-        ("pump", "Latin"),
-        ("Größe", "Latin"),
-        ("насос K-7", "Cyrillic"),
-        ("iPhone の画面", "CJK"),
-        ("—", "Latin"),
-    ],
-)
-def test_scripts(text, script):
-    assert script_of(text) == script
 
 
 @pytest.mark.parametrize(("k1", "b"), [(1.2, 0.75), (0.9, 0.4), (2, 1)])

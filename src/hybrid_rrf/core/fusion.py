@@ -24,7 +24,8 @@ _NOT_LATIN = regex.compile(
 )
 _MISSED = (
     "it missed the best keyword matches for this query. If that is common, its model may not read "
-    "this language. Pass weights to overrule this."
+    "this language: use a multilingual one, such as paraphrase-multilingual-MiniLM-L12-v2. Pass "
+    "weights to overrule this."
 )
 
 
@@ -179,9 +180,9 @@ def auto_weights(lists: Mapping[str, RankedList]) -> tuple[dict[str, float], lis
     blind += [bm25 for bm25, other in pairs if _misses_meaning(bm25, other)]
     weights, notes = {}, []
     for name, listed in lists.items():
-        weight, reason = listed.confidence.factor, listed.confidence.reason
+        weight, reason = listed.confidence.factor, None
         if _BLIND_WEIGHT < weight <= 1 and listed in blind:
-            weight, reason = _BLIND_WEIGHT, reason or (None if listed.latin_query else _MISSED)
+            weight, reason = _BLIND_WEIGHT, None if listed.latin_query else _MISSED
         elif listed.confidence.one_word and listed.latin_query and others:
             weight = _ONE_WORD_WEIGHT
         weights[name] = weight
@@ -205,7 +206,9 @@ def _misses_keywords(listed: RankedList, bm25: RankedList) -> bool:
     if not listed.latin_query and are_long and set(bm25.ids[:5]).isdisjoint(listed.ids):
         return True
     scores = (bm25.scores or [0])[:10]
-    is_missed = scores[0] >= 2 * scores[-1] > 0 and bm25.ids[0] not in listed.ids[:3]
+    # In another script, a smaller lead will do if the two legs' first hits are all different.
+    lead = 2 if listed.latin_query or set(bm25.ids[:5]) & set(listed.ids[:5]) else 1.5
+    is_missed = scores[0] >= lead * scores[-1] > 0 and bm25.ids[0] not in listed.ids[:3]
     # Legs that have no hit in common may be searching different corpora.
     return is_missed and not set(listed.ids).isdisjoint(bm25.ids)
 

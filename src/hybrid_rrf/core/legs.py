@@ -34,10 +34,9 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Confidence:
-    """A factor on a leg's automatic weight, with the reason if the user should know it."""
+    """A factor on a leg's automatic weight."""
 
     factor: float = 1.0
-    reason: str | None = None
     one_word: bool = False  # whether BM25's best hit holds only one of several query terms
 
 

@@ -24,8 +24,6 @@ from hybrid_rrf.index.stores.memory.snapshot import Snapshot
 from hybrid_rrf.index.stores.memory.store import MemoryStore
 from hybrid_rrf.index.stores.mirror import MirrorView
 from hybrid_rrf.index.stores.protocol import Store, View
-from hybrid_rrf.index.trust import Literacy
-from hybrid_rrf.lexical.analysis import script_of
 from hybrid_rrf.lexical.bm25 import exact_first
 from hybrid_rrf.utils.arrays import Array
 
@@ -101,16 +99,12 @@ class SemanticLeg(IndexLeg):
     def __init__(self, store: Store, embedder: Embedder, model_check: ModelCheck) -> None:
         super().__init__(store)
         self.embedder, self.model_check = embedder, model_check
-        self._literacy = Literacy(store)
 
     def search(self, request: Request) -> Ranking:
         if not request.query.strip() and getattr(request.bundle, "embedding", None) is None:
             return Ranking.of([], [])
         vector = once((self, request.query), lambda: request.vector(self.embed))
-        view = self._view()
-        ranking = self._nearest(view, as_vector(vector, "the query"), request)
-        ranking.confidence = self._literacy.trust(script_of(request.query), view)
-        return ranking
+        return self._nearest(self._view(), as_vector(vector, "the query"), request)
 
     def for_batch(self, queries: Sequence[str]) -> Leg:
         self.model_check.check_stored(self.embedder)

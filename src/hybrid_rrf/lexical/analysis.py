@@ -2,8 +2,6 @@
 
 import re
 import threading
-import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -29,7 +27,6 @@ from hybrid_rrf.core.spelling import (
 )
 from hybrid_rrf.lexical.stop_words import STOP_WORDS
 
-STOP = "~"
 _MAX_LENGTH = 128  # longer tokens are encoded data; their start is enough to find them by
 _CACHED_WORDS = 100_000
 _LONGEST_JOINED = 14  # people leave out the separators of short names, and of numbers
@@ -51,9 +48,8 @@ _SAME_SCRIPT = {"serbian": "russian", "nepali": "hindi"}
 # Raise this whenever the same text would give other terms: stored terms are then made anew.
 VERSION = 2
 # Marked terms stand apart from any stem, and do not count towards a chunk's length: a stop word,
-# a name that the chunk defines, and the script that it is written in.
-DEFINES, SCRIPT = "^", "@"
-MARKS = (STOP, DEFINES, SCRIPT)
+# and a name that the chunk defines.
+MARKS = STOP, DEFINES = "~", "^"
 
 # Punctuation that is never inside a term becomes a space, and a backslash becomes a slash.
 _OUTSIDE_TERMS = bytes(c for c in range(128) if not chr(c).isalnum() and c not in b"_.-:/@+#'\\")
@@ -182,7 +178,7 @@ class Analyzer:
 
     def document(self, text: str) -> list[str]:
         """Every term under which a chunk is indexed."""
-        return self.terms(text) + self.traits(text)
+        return self.terms(text) + self.definitions(text)
 
     def query(self, text: str) -> Query:
         """A query's terms. Stop words count only if they are all there is, or in capitals."""
@@ -202,15 +198,15 @@ class Analyzer:
         exact = exact_among(text, phrases, codes + spaced)
         return Query(terms, exact, bool(phrases and exact))
 
-    def traits(self, text: str) -> list[str]:
-        """Terms for a chunk's script, and for the codes that open it or a heading in it."""
-        traits = []
+    def definitions(self, text: str) -> list[str]:
+        """Terms for the codes that open a chunk, or a heading in it."""
+        definitions = []
         for word in text.split(maxsplit=1)[:1] + (_HEADING.findall(text) if "# " in text else []):
             bare = word.strip(punctuation)
             if len(bare) > 1 and not (bare[-1].islower() and is_plain(bare)):
                 for name in (only_names(word) or codes_in(word))[:1]:
-                    traits.append(DEFINES + self._terms.wholes(name.lstrip("/"))[0])
-        return [*traits, SCRIPT + script_of(text)]
+                    definitions.append(DEFINES + self._terms.wholes(name.lstrip("/"))[0])
+        return definitions
 
     def terms_of(self, word: str) -> Sequence[str]:
         """The terms of one of `words_of` a text."""
@@ -248,27 +244,11 @@ def languages() -> list[str]:
     return [*Stemmer.algorithms(), "none"]
 
 
-def script_of(text: str) -> str:
-    """The name of a text's script. Any other outweighs Latin, which names and code are in."""
-    if text.isascii() or (sample := text[:: len(text) // 64 + 1]).isascii():
-        return "Latin"
-    scripts = Counter(map(_script_of_letter, filter(str.isalpha, sample)))
-    scripts["CJK"] += scripts.pop("HIRAGANA", 0) + scripts.pop("KATAKANA", 0)
-    scripts["LATIN"] //= 4
-    name, count = scripts.most_common(1)[0]
-    return "Latin" if not count else name if name == "CJK" else name.title()
-
-
 def signature() -> str:
     """Everything but the language that decides which terms a text gives."""
     # PyStemmer's releases differ in these stems, and `Stemmer.version()` does not always change.
     stems = "-".join(Stemmer.Stemmer("english").stemWords(["added", "internal", "university"]))
     return f"{VERSION}/{Stemmer.version()}/{stems}"
-
-
-@cache
-def _script_of_letter(letter: str) -> str:
-    return unicodedata.name(letter, "?").split()[0]
 
 
 def _bigrams(run: str) -> list[str]:

@@ -86,8 +86,8 @@ class _Words:
         sizes = self._sizes.take(words)
         codes = self._codes.take(runs(np.cumsum(self._sizes).take(words), sizes))
         rows = positions.repeat(np.diff(ends, prepend=0)).repeat(sizes)
-        traits, sizes = self._coded(map(self._analyzer.traits, texts))
-        return np.append(codes, traits), np.append(rows, positions.repeat(sizes))
+        definitions, sizes = self._coded(map(self._analyzer.definitions, texts))
+        return np.append(codes, definitions), np.append(rows, positions.repeat(sizes))
 
     def _coded(self, lists: Iterable[Sequence[str]]) -> tuple[Array, Array]:
         """The codes of the terms in some lists, and the length of each list."""

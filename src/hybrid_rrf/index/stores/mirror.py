@@ -160,7 +160,7 @@ class MirrorView(Remote):
     def __init__(self, store: MirrorStore, mirror: Snapshot) -> None:
         super().__init__(self._current)
         self._store, self._backend, self._mirror = store, store.backend, mirror
-        self.analyzer, self.version, self.sample = mirror.analyzer, mirror.version, mirror.sample
+        self.analyzer = mirror.analyzer
 
     def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
         """A ranking of the mirror's own copies. Only `from_database` makes it fit to be served."""

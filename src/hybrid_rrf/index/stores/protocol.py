@@ -49,16 +49,12 @@ class View(ChunkSource, Protocol):
     """The store as both legs of one query see it."""
 
     analyzer: Analyzer
-    version: object  # differs between views if chunks may have been written in between
 
     def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
         """The best eligible chunks by BM25, and which of the terms the very best holds."""
 
     def semantic(self, vector: Array, request: Request) -> Ranking:
         """The eligible chunks nearest to a vector."""
-
-    def sample(self, term: str, count: int) -> tuple[list[str], int]:
-        """Up to `count` ids, spread over the chunks that hold a term, and how many hold it."""
 
 
 class Store(Protocol):

@@ -127,7 +127,6 @@ class Snapshot:
     def __init__(self, settings: IndexSettings) -> None:
         self.settings = settings
         self.analyzer = Analyzer(settings.language)
-        self.version = object()
         self.table = Table()
         self.alive: Array = np.zeros(0, bool)
         self.lexicon = Lexicon.empty()
@@ -242,13 +241,6 @@ class Snapshot:
         check_dimension(vectors.shape[1], self.dimension, "the query")
         found = self.vectors.search(vectors, request.depth, self.mask(request.filter))
         return [self._ranking(rows, scores, request.depth, "cosine") for rows, scores in found]
-
-    def sample(self, term: str, count: int) -> tuple[list[str], int]:
-        """Up to `count` ids, spread over the chunks that hold a term, and how many hold it."""
-        rows, _ = self.lexicon.postings.lookup(term) or (np.zeros(0, np.intp), None)
-        rows = rows[self.alive[rows]]
-        spread = np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(np.intp)
-        return self.table.ids_of(rows[spread].tolist()), len(rows)
 
     @cached_property
     def _bm25(self) -> BM25:

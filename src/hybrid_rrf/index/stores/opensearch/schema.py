@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -74,7 +73,7 @@ def mappings(meta: Json) -> Json:
         "metadata": {"type": "text", "index": False},
         "node": {"type": "text", "index": False},
         "derived": {"properties": derived},
-        "shuffle": {"type": "long", "index": False},  # a fixed random order, for sampling
+        "shuffle": {"type": "long", "index": False},  # `_reindex` may bring it from release 0.2
         "unit": {"type": "binary", "doc_values": not meta["knn"]},
     }
     if meta["knn"] and meta.get("dimension"):
@@ -107,7 +106,6 @@ def to_document(chunk: Chunk, terms: list[str], signature: str, knn: bool) -> Js
             "filter_terms": filter_terms.terms_of(chunk.fields),
             "signature": signature,
         },
-        "shuffle": zlib.crc32(str(row.id).encode()),
     }
     if chunk.vector is not None:
         vector = unit(chunk.vector).astype(VECTOR_TYPE)

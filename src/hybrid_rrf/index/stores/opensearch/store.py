@@ -4,7 +4,6 @@ Each document records how its terms were made. A document with another signature
 rewritten from its text and metadata before any search is answered.
 """
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -23,8 +22,6 @@ from hybrid_rrf.index.stores.opensearch.view import OpenSearchView
 from hybrid_rrf.index.stores.protocol import IndexSettings, Replacing
 from hybrid_rrf.lexical import analysis
 
-_RECHECK_SECONDS = 60  # how soon other programs' writes can change a verdict on the model
-
 
 class OpenSearchStore:
     """The cluster holds and searches everything; only the fusion happens here."""
@@ -39,7 +36,6 @@ class OpenSearchStore:
         self.cluster = Cluster(client, name)
         self.meta: Json = {}
         self._shape, self._reanalyze = (shards, replicas), reanalyze
-        self._writes = 0
         self._rewriting = ForkSafeLock()
 
     def stored_settings(self) -> IndexSettings | None:
@@ -77,7 +73,7 @@ class OpenSearchStore:
             self.rewrite_stale()
 
     def view(self) -> OpenSearchView:
-        return OpenSearchView(self, (self._writes, time.monotonic() // _RECHECK_SECONDS))
+        return OpenSearchView(self)
 
     def find(
         self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
@@ -94,7 +90,6 @@ class OpenSearchStore:
             self._write_meta({"dimension": size})
         replaced = set(replacing()) - {chunk.id for chunk in chunks} if replacing else set()
         old = {chunk.id: repr(chunk.fields) for chunk in self.find(list(replaced))}
-        self._writes += 1
         self.cluster.bulk(map(self._index_action, chunks))
         # Last, so that a failure loses nothing. A chunk may have changed hands meanwhile.
         self._delete(list(replaced), None, lambda chunk: old.get(chunk.id) == repr(chunk.fields))
@@ -151,7 +146,6 @@ class OpenSearchStore:
     def _delete(
         self, ids: Sequence[str] | None, where: Filter | None, goes: Callable[[Chunk], bool]
     ) -> int:
-        self._writes += 1
         fields = schema.source_fields(vectors=False)
         return self.cluster.change(
             self._candidates(ids, where, fields),

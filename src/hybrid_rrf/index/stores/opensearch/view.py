@@ -22,9 +22,9 @@ _SHORTENED = f"only {schema.MAX_QUERY_TERMS} of the query's terms were used."
 class OpenSearchView(Remote):
     """Searches give ids alone. The few chunks that are returned are fetched afterwards."""
 
-    def __init__(self, store: "OpenSearchStore", version: object) -> None:
+    def __init__(self, store: "OpenSearchStore") -> None:
         self._store, self._cluster = store, store.cluster
-        self.analyzer, self.version = store.analyzer, version
+        self.analyzer = store.analyzer
         self._queries: dict[Filter, Json] = {}
         self._translating = threading.Lock()
         super().__init__(store.find)
@@ -46,11 +46,6 @@ class OpenSearchView(Remote):
         check_dimension(len(vector), dimension, "the query")
         query = schema.semantic_query(vector, request.depth, self._eligible(request.filter), knn)
         return self._rank(query, request, "cosine", lambda score: schema.cosine(score, knn))
-
-    def sample(self, term: str, count: int) -> tuple[list[str], int]:
-        body = {"query": schema.term_query(term), "size": count, "sort": ["shuffle", "id"]}
-        hits = self._cluster.search(body | {"stored_fields": "_none_", "track_total_hits": True})
-        return [hit["sort"][1] for hit in hits["hits"]], hits["total"]["value"]
 
     def _eligible(self, where: Filter | None) -> Json:
         """A query for exactly the chunks that pass. The first leg to ask makes it for both."""
