@@ -314,3 +314,28 @@ def test_an_index_that_was_replaced_takes_no_write(tmp_path):
     HybridIndex(tmp_path / "index", None)
     with pytest.raises(StoreError, match="has been replaced"):
         old.upsert(["lost"])
+
+
+def test_a_writer_that_is_killed_just_after_its_commit_hides_nothing(tmp_path):
+    program = """
+import os, sys, time
+from hybrid_rrf import HybridIndex
+from hybrid_rrf.index.stores.folder import database, tables
+write = tables.write
+tables.write = lambda *arguments: (write(*arguments), time.sleep(0.3))
+database.empty_log = lambda connection: os._exit(9)
+HybridIndex(sys.argv[1], None).delete(["a"])
+"""
+    reader = HybridIndex(tmp_path, None)
+    reader.upsert(P)
+    assert subprocess.run([sys.executable, "-c", program, tmp_path]).returncode == 9
+    assert ids(reader.search("pump")) == ["b"]
+
+
+def test_chromas_swap_of_sqlite3_for_pysqlite3(tmp_path):
+    pytest.importorskip("pysqlite3")
+    swap = "import sys, pysqlite3; sys.modules['sqlite3'] = sys.modules.pop('pysqlite3')"
+    command = [sys.executable, "-c", swap + WRITER, tmp_path / "new"]
+    writers = [subprocess.Popen([*command, name, "0", "15"]) for name in "uvw"]  # which must queue
+    assert [writer.wait() for writer in writers] == [0, 0, 0]
+    assert len(HybridIndex(tmp_path / "new", constant)) == 3 * (150 + 15)

@@ -6,8 +6,6 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +17,6 @@ from hybrid_rrf import HybridIndex
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import WHOLE_VALUE_TESTS, Condition, typed
-from hybrid_rrf.index.stores.folder import database, tables
 from hybrid_rrf.index.stores.memory import masks, snapshot
 from hybrid_rrf.index.stores.memory.store import MemoryStore
 from hybrid_rrf.lexical import bm25
@@ -209,53 +206,3 @@ def test_macos_searches_the_same_folder_exactly_and_without_faiss(tmp_path):
     assert found == [str(n) for n in np.argsort(-vectors @ vectors[5])[:100]]
     assert loaded_faiss == "False"
     assert index.search("0")[0].metadata["written"] == "on macOS"
-
-
-@pytest.fixture
-def long_write(tmp_path, monkeypatch):
-    """A reader, and a way to stop a write between its commit and its return."""
-    monkeypatch.setattr(database, "_LONG_WRITE_SECONDS", 0)
-    writer, reader = HybridIndex(tmp_path, None), HybridIndex(tmp_path, None)
-    writer.upsert([{"id": "old", "text": "pump"}])
-    assert len(reader) == 1
-
-    def write():
-        writer.upsert([{"id": "new", "text": "pump"}], replace={"absent": {"$exists": False}})
-
-    return writer, reader, partial(held_up, monkeypatch, database, "empty_log", write)
-
-
-def test_no_query_waits_for_a_long_write_to_be_read(long_write, monkeypatch):
-    _, reader, committed = long_write
-    read, reading, release = tables.rows, threading.Event(), threading.Event()
-
-    def slowly(*arguments):
-        reading.set()
-        assert release.wait(30)
-        return read(*arguments)
-
-    with committed():
-        monkeypatch.setattr(tables, "rows", slowly)
-        assert ids(reader.search("pump")) == ["old"]
-        assert reading.wait(30)
-        assert ids(reader.search("pump")) == ["old"]
-        release.set()
-    assert ids(reader.search("pump")) == ["new"]
-
-
-def test_a_long_write_never_hides_an_earlier_one(long_write):
-    writer, reader, committed = long_write
-    writer.delete(["old"])
-    with committed():
-        assert ids(reader.search("pump")) == ["new"]
-
-
-def test_a_long_write_whose_writer_died_never_hides_a_later_one(long_write, tmp_path, monkeypatch):
-    writer, reader, _ = long_write
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "unlink", lambda *_, **__: None)
-        writer.upsert([{"id": "new", "text": "pump"}])
-    assert list(tmp_path.glob("*write-after*"))
-    writer.delete(["old"])
-    assert ids(reader.search("pump")) == ["new"]
-    assert not list(tmp_path.glob("*write-after*"))

@@ -4,11 +4,11 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from hybrid_rrf.errors import StoreError
-from hybrid_rrf.index.stores.folder.tables import SCHEMA, last_number
+from hybrid_rrf.index.stores.folder.tables import SCHEMA
 
 FILE_NAME = "index.sqlite3"
 FORMAT_VERSION = 1
@@ -16,7 +16,6 @@ _APPLICATION_ID = 0x48525246  # "HRRF"
 _LOG_NAME, _LOG_INDEX_NAME = f"{FILE_NAME}-wal", f"{FILE_NAME}-shm"
 # This file exists while an index is being made. Without it, an empty database is a damaged one.
 _UNFINISHED_NAME = f"{FILE_NAME}-new"
-_ANNOUNCEMENT, _LONG_WRITE_SECONDS = f"{FILE_NAME}-write-after-", 0.25
 
 
 def is_index(folder: Path) -> bool:
@@ -85,34 +84,14 @@ def transaction(connection: sqlite3.Connection, write: bool) -> Iterator[None]:
 
 
 @contextmanager
-def write(connection: sqlite3.Connection, folder: Path) -> Iterator[None]:
-    """A transaction that ends with an empty log.
-
-    A long one is announced before its commit, and then waits for the processes that are reading
-    it. Until it returns, they may answer from the state before it.
-    """
+def write(connection: sqlite3.Connection) -> Iterator[None]:
+    """A transaction that ends with an empty log, unless another process is in a long read."""
     connection.execute("PRAGMA cache_size = -32768")  # room for the index on ids
-    connection.execute("PRAGMA busy_timeout = 50")  # how long one try waits for readers
-    with ExitStack() as announcement:
-        with transaction(connection, write=True):
-            started, patience = time.monotonic(), 0.0
-            for earlier in folder.glob(f"{_ANNOUNCEMENT}*"):  # readers must not miss this write too
-                earlier.unlink(missing_ok=True)
-            notice = folder / f"{_ANNOUNCEMENT}{last_number(connection)}"
-            yield
-            if (seconds := time.monotonic() - started) > _LONG_WRITE_SECONDS:
-                announcement.callback(notice.unlink, missing_ok=True)
-                notice.touch()
-                patience = seconds
-        deadline = time.monotonic() + patience
-        with suppress(sqlite3.OperationalError):  # a full disk; the commit stands
-            while not empty_log(connection) and time.monotonic() < deadline:
-                pass
-
-
-def is_announced(folder: Path, last: int) -> bool:
-    """Whether the only write after the number `last` is a long one that has not yet returned."""
-    return os.access(f"{folder}/{_ANNOUNCEMENT}{last}", os.F_OK)
+    connection.execute("PRAGMA busy_timeout = 50")  # how long to wait for readers
+    with transaction(connection, write=True):
+        yield
+    with suppress(sqlite3.OperationalError):  # a full disk; the commit stands
+        empty_log(connection)
 
 
 def empty_log(connection: sqlite3.Connection) -> bool:
@@ -147,7 +126,7 @@ def when_free(connection: sqlite3.Connection, statement: str) -> sqlite3.Cursor:
         try:
             return connection.execute(statement)
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+            if "database is locked" not in str(error):  # pysqlite3 gives no code
                 raise
             time.sleep(0.01)
 

@@ -63,13 +63,13 @@ class LocalStore(MemoryStore):
         """Give every chunk a new vector, in one transaction at the end."""
         settings = self.stored_settings() or IndexSettings()
         self.open(settings)
-        before = self._latest()
+        before = self.view()
         chunks = list(self.find())
         if embedder:
             embedder.fill(chunks, progress=True)
         settings = replace(settings, model=embedder.name if embedder else None)
         with self._writing() as writer:
-            if self._latest() is not before:
+            if self.view() is not before:
                 raise StoreError("The index changed while it was re-embedded. Run it again.")
             rows = [Row.of(chunk) for chunk in chunks]
             after = self._written(Snapshot(settings), rows, [], before.lexicon.only(before.alive))
@@ -78,14 +78,6 @@ class LocalStore(MemoryStore):
         self._model = settings.model
 
     def view(self) -> Snapshot:
-        if not database.is_announced(self.folder, self._seen):
-            return self._latest()
-        # Our snapshot lacks only a large write that has not returned yet, so no query need wait.
-        if not self._read_lock.locked():
-            start(self._latest)  # if this fails, the next query that waits will too
-        return self._snapshot
-
-    def _latest(self) -> Snapshot:
         with self._read_lock, database.reported(self.folder):
             reader = self._fresh_reader()
             [(version,)] = database.when_free(reader, "PRAGMA data_version")
@@ -107,8 +99,8 @@ class LocalStore(MemoryStore):
     @contextmanager
     def _transaction(self) -> Iterator[Snapshot]:
         with self._writing():
-            yield self._latest()
-        self._latest()
+            yield self.view()
+        self.view()
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
@@ -120,7 +112,7 @@ class LocalStore(MemoryStore):
                 )
             # A connection of its own, as an old one may hold pages from before a restore.
             self._writer = database.connect(self.folder)
-            with closing(self._writer), database.write(self._writer, self.folder):
+            with closing(self._writer), database.write(self._writer):
                 yield self._writer
 
     def _apply(self, rows: list[Row], removed: list[str]) -> None:

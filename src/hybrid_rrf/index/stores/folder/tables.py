@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import chain
-from sqlite3 import SQLITE_LIMIT_VARIABLE_NUMBER, Connection, DatabaseError
+from sqlite3 import Connection, DatabaseError, sqlite_version_info
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ SCHEMA = (
 # SQLite does not notice damage inside a row. The first write adds this table to any index.
 _CHECKSUMS = "CREATE TABLE IF NOT EXISTS checksums (number INTEGER PRIMARY KEY, crc INTEGER)"
 _KEPT_REMOVALS = 10_000
-_ROWS_A_STATEMENT = 2048
+_ROWS_A_STATEMENT = 2048 if sqlite_version_info >= (3, 32) else 166  # older ones take 999 values
 
 
 class State(NamedTuple):
@@ -136,8 +136,7 @@ def write_settings(database: Connection, settings: IndexSettings) -> None:
 
 def _execute(database: Connection, template: str, values: Iterable[Sequence[Any]]) -> None:
     """Many rows a statement, so that SQLite works for long stretches without Python's lock."""
-    most = database.getlimit(SQLITE_LIMIT_VARIABLE_NUMBER) // len(Row._fields)
-    for page in pages(values, min(_ROWS_A_STATEMENT, most)):
+    for page in pages(values, _ROWS_A_STATEMENT):
         marks = ",".join([f"({','.join('?' * len(page[0]))})"] * len(page))
         database.execute(template.format(f"VALUES {marks}"), list(chain.from_iterable(page)))
 
