@@ -7,20 +7,23 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from hybrid_rrf.adapters import named_legs
-from hybrid_rrf.adapters.rerankers import as_reranker
+from hybrid_rrf.adapters.rerankers import Reranker
 from hybrid_rrf.core import pipeline
-from hybrid_rrf.core.capabilities import Refreshes, offering
+from hybrid_rrf.core.chunks import Metadata, to_chunk
 from hybrid_rrf.core.concurrency import holding, off_loop
 from hybrid_rrf.core.legs import Leg
 from hybrid_rrf.core.plan import OPTION_NAMES, Options, Plan, scope_of
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.settings import unpack_settings
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.tree import Filter, all_of, passes, verdict
 from hybrid_rrf.index.hybrid_index import HybridIndex
 
+T = TypeVar("T")
 MOST_SEARCHES = 16  # that use one leg at once, in a batch or on one event loop
 _turns = WeakValueDictionary[Hashable, Semaphore]()
 _has_turn = ContextVar("within an async search", default=False)
@@ -57,7 +60,7 @@ class HybridRetriever(Options):
     def plan(self) -> Plan:
         """The legs and the options as they are now."""
         options = self._options()
-        options.rerank = None if self.rerank is None else as_reranker(self.rerank)
+        options.rerank = None if self.rerank is None else Reranker(self.rerank)
         return Plan(self._legs(), options)
 
     def search(self, query: str, k: int | None = None, filter: Any = None) -> SearchResult:
@@ -69,11 +72,20 @@ class HybridRetriever(Options):
         async with self._turn():
             return await off_loop(partial(self.search, query, k, filter))
 
+    def with_filter(self, filter: Any) -> Self:
+        """A retriever that shares these legs and settings, under one more filter.
+
+        No later filter can lift that one, whether a call, a binding or a config brings it.
+        """
+        parse_filter(filter)  # a bad one fails now
+        narrowed = copy.copy(self)
+        narrowed.bound_filters = (*self.bound_filters, copy.deepcopy(filter))
+        return narrowed
+
     def refresh(self) -> None:
         """Have the legs that mirror a vector store take in other programs' writes now."""
         for leg in self._legs().values():
-            if mirror := offering(leg, Refreshes):
-                mirror.refresh()
+            leg.refresh()
 
     @classmethod
     def from_vector_store(cls, store: Any, embedding: Any = ..., **settings: Any) -> Self:
@@ -108,7 +120,7 @@ class HybridRetriever(Options):
         """
         owners = {leg.owner_id for leg in self._legs().values()}
         if self.rerank is not None:
-            owners.add(id(getattr(self.rerank, "__self__", self.rerank)))
+            owners.add(Reranker(self.rerank).owner_id)
         async with AsyncExitStack() as turns:
             # One order for all rules out a deadlock. A search within another shares its turns.
             for owner in () if _has_turn.get() else sorted(owners):
@@ -116,6 +128,17 @@ class HybridRetriever(Options):
                 await turns.enter_async_context(_turns.setdefault(key, Semaphore(MOST_SEARCHES)))
             with holding(_has_turn, True):
                 yield
+
+    def _held_to(self, call_filter: Filter | None, results: list[T]) -> list[T]:
+        """A subclass may answer from a cache, or on a thread that has not the call's context."""
+        where = all_of(call_filter, *map(parse_filter, self.bound_filters))
+
+        def is_kept(fields: Metadata) -> bool:
+            # Results that the subclass made itself need not have the filter's keys.
+            is_its_own = where and "rrf_id" not in fields and verdict(where, fields) is None
+            return is_its_own or passes(where, fields)
+
+        return [r for r in results if is_kept(to_chunk(r).fields)] if where else results
 
     def _options(self) -> Options:
         return Options(*_read_options(self))

@@ -56,7 +56,7 @@ from support import (
 )  # fmt: skip
 
 from hybrid_rrf import FilterError, HybridRRFRetriever, LegError, llama_index
-from hybrid_rrf.adapters.rank_bm25 import score
+from hybrid_rrf.adapters.bm25 import score
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.langchain import RankBM25Retriever
 

@@ -1,32 +1,54 @@
 """Retrievers and stores that have no backend."""
 
+import random
+import subprocess
+import sys
+import sysconfig
+from asyncio import to_thread
 from collections import deque
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from datetime import datetime
+from functools import cache, partial
+from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
 import pytest
-from langchain_classic.retrievers import ContextualCompressionRetriever, ParentDocumentRetriever
+from langchain_classic.retrievers import (
+    ContextualCompressionRetriever,
+    EnsembleRetriever,
+    MultiQueryRetriever,
+    ParentDocumentRetriever,
+    RePhraseQueryRetriever,
+    TimeWeightedVectorStoreRetriever,
+)
 from langchain_classic.retrievers.document_compressors import EmbeddingsFilter
 from langchain_community.retrievers import KNNRetriever, TFIDFRetriever
-from langchain_community.vectorstores import SKLearnVectorStore
+from langchain_community.vectorstores import FAISS, SKLearnVectorStore
 from langchain_core.documents import Document
+from langchain_core.language_models import FakeListLLM
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import ConfigurableField, RunnableLambda
 from langchain_core.stores import InMemoryStore
+from langchain_core.tools import create_retriever_tool
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
-from langchain_core.vectorstores import InMemoryVectorStore
+from langchain_core.vectorstores import InMemoryVectorStore, VectorStore
 from langchain_text_splitters import CharacterTextSplitter
 from llama_index.core import StorageContext, VectorStoreIndex
+from llama_index.core.indices.query.query_transform.base import IdentityQueryTransform
 from llama_index.core.llms import MockLLM
 from llama_index.core.query_engine import RetrieverQueryEngine
+from llama_index.core.retrievers import QueryFusionRetriever, TransformRetriever
+from llama_index.core.schema import TextNode
 from llama_index.core.tools import RetrieverTool
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters, SimpleVectorStore
+from pydantic import Field
 from store_suite import nodes_of
 from support import Fixed, P, WordEmbedding, WordEmbeddings, fixed, ids, notes
 
-from hybrid_rrf import FilterError, HybridRRFRetriever
-from hybrid_rrf.adapters import as_leg, holders
+from hybrid_rrf import FilterError, HybridRRFRetriever, LegError
+from hybrid_rrf.adapters import as_leg, reach
 from hybrid_rrf.langchain import RankBM25Retriever
 
 MANY = [
@@ -138,9 +160,10 @@ def test_an_unknown_search_argument_fails_closed(leg):
 
 class Holding(BaseRetriever):
     held: Any
+    use: Any = lambda held, query: held.invoke(query)
 
     def _get_relevant_documents(self, query, *, run_manager):
-        return P[:1]
+        return self.use(self.held, query)
 
 
 @dataclass(slots=True)
@@ -148,40 +171,67 @@ class Source:
     name: str
     retriever: Any
 
+    @property
+    def chosen(self):
+        return self.retriever
+
+    def __call__(self, query):
+        return self.retriever.invoke(query)
+
+
+def only_a():
+    return in_memory(search_kwargs={"filter": lambda document: document.id == "a"})
+
 
 @pytest.mark.parametrize(
-    "hold",
+    ("hold", "use"),
     [
-        lambda leg: {"name": "kb", "retriever": leg},
-        lambda leg: {"retriever": leg, "name": "kb"},
-        lambda leg: [None, ("kb", [{"deep": leg}])],
-        lambda leg: Source("kb", leg),
-        lambda leg: deque([leg]),
-        lambda leg: type("Settings", (), {"default": leg})(),
-        lambda leg: leg.invoke,
-        lambda leg: partial(leg.invoke, config={}),
-        lambda leg: RunnableLambda(lambda query: leg.invoke(query)),
+        (lambda leg: {"name": "kb", "r": leg}, lambda held, q: held["r"].invoke(q)),
+        (lambda leg: {"r": leg, "name": "kb"}, lambda held, q: held["r"].invoke(q)),
+        (lambda leg: [None, ("kb", [{"r": leg}])], lambda held, q: held[1][1][0]["r"].invoke(q)),
+        (lambda leg: Source("kb", leg), lambda held, q: held.retriever.invoke(q)),
+        (lambda leg: Source("kb", leg), lambda held, q: held.chosen.invoke(q)),
+        (lambda leg: Source("kb", leg), lambda held, q: attrgetter("retriever")(held).invoke(q)),
+        (lambda leg: Source("kb", leg), lambda held, q: held(q)),
+        (lambda leg: deque([leg]), lambda held, q: held[0].invoke(q)),
+        (lambda leg: type("Settings", (), {"r": leg})(), lambda held, q: held.r.invoke(q)),
+        (lambda leg: leg.invoke, lambda held, q: held(q)),
+        (lambda leg: cache(lambda: leg), lambda held, q: held().invoke(q)),
+        (lambda leg: partial(leg.invoke, config={}), lambda held, q: held(q)),
+        (lambda leg: RunnableLambda(lambda q: leg.invoke(q)), lambda held, q: held.invoke(q)),
+        (
+            lambda leg: create_retriever_tool(leg, "kb", "Searches."),
+            lambda held, q: [Document(held.invoke(q), id="a")],
+        ),
     ],
 )
-def test_a_held_retrievers_filter_is_found_wherever_it_is(hold):
-    filtered = in_memory(search_kwargs={"filter": lambda document: document.id == "a"})
-    assert ids(beside_bm25(Holding(held=hold(filtered))).invoke("pump")) == ["a"]
+def test_a_held_retrievers_filter_is_found_wherever_it_is(hold, use):
+    assert ids(beside_bm25(Holding(held=hold(only_a()), use=use)).invoke("pump")) == ["a"]
 
 
 @pytest.mark.parametrize(
-    "hold", [RetrieverTool.from_defaults, partial(RetrieverQueryEngine.from_args, llm=MockLLM())]
+    ("hold", "use"),
+    [
+        (RetrieverTool.from_defaults, lambda held, q: held.call(q).raw_output),
+        (
+            partial(RetrieverQueryEngine.from_args, llm=MockLLM()),
+            lambda held, q: held.query(q).source_nodes,
+        ),
+    ],
 )
-def test_a_filter_is_found_inside_llama_indexs_tools_and_engines(hold):
+def test_a_filter_is_found_inside_llama_indexs_tools_and_engines(hold, use):
     red = MetadataFilters(filters=[MetadataFilter(key="team", value="red")])
-    result = beside_bm25(Holding(held=hold(own_store(P, filters=red)))).search("pump")
+    result = beside_bm25(Holding(held=hold(own_store(P, filters=red)), use=use)).search("pump")
     assert result.legs["bm25"] == ["a"]
 
 
 def test_llama_indexs_nodes_are_not_searched_for_retrievers(monkeypatch):
-    read, attributes = [], holders._attributes
-    monkeypatch.setattr(holders, "_attributes", lambda it: read.append(it) or attributes(it))
-    beside_bm25(Holding(held=nodes_of(P))).invoke("pump")
-    assert set(map(type, read)) == {Holding}
+    read, attributes = [], reach._attributes
+    monkeypatch.setattr(
+        reach, "_attributes", lambda *it: read.append(type(it[0])) or attributes(*it)
+    )
+    beside_bm25(Holding(held=nodes_of(MANY), use=lambda held, query: held[:1])).invoke("pump")
+    assert Holding in read and TextNode not in read
 
 
 def test_an_unrelated_k_is_left_alone():
@@ -287,3 +337,217 @@ def test_an_inner_required_filter_is_never_degraded():
     inner = HybridRRFRetriever([in_memory()], require_filter=["team"])
     with pytest.raises(FilterError, match="requires"):
         beside_bm25(inner, on_error="degrade").invoke("pump")
+
+
+APPLICATION = """
+class Knowledge:
+    def __init__(self, retriever):
+        self._retriever = retriever
+
+    def find(self, query):
+        return self._retriever.invoke(query)
+"""
+
+
+@pytest.mark.parametrize("place", [sysconfig.get_path("purelib"), "/srv"])
+def test_where_an_application_is_installed_plays_no_part(place, monkeypatch):
+    application = ModuleType("knowledge_app")
+    application.__file__ = f"{place}/knowledge_app.py"
+    monkeypatch.setitem(sys.modules, application.__name__, application)
+    exec(compile(APPLICATION, application.__file__, "exec"), vars(application))
+    leg = Holding(held=application.Knowledge(only_a()), use=lambda held, query: held.find(query))
+    assert ids(beside_bm25(leg).invoke("pump")) == ["a"]
+
+
+def test_auto_merging_works_wherever_the_packages_are_installed():
+    """Under `pip install --target`, no library is where `sysconfig` says that libraries are."""
+    program = """
+import sysconfig
+sysconfig.get_path = lambda name, *_, **__: "/elsewhere"
+from llama_index.core import MockEmbedding, VectorStoreIndex
+from llama_index.core.retrievers import AutoMergingRetriever
+from llama_index.core.schema import TextNode
+from hybrid_rrf.llama_index import HybridRRFRetriever
+index = VectorStoreIndex([TextNode(id_="a", text="pump")], embed_model=MockEmbedding(4))
+leg = AutoMergingRetriever(index.as_retriever(), index.storage_context)
+print(HybridRRFRetriever([leg]).retrieve("pump")[0].node_id)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "a\n"
+
+
+def test_what_the_search_does_not_name_has_no_effect():
+    private = only_a()
+
+    class Public(Fixed):
+        for_admins: Any = None
+
+        def audit(self, query):
+            return private.invoke(query) + self.for_admins.invoke(query)
+
+    result = beside_bm25(Public(documents=P, for_admins=only_a())).search("pump")
+    assert result.legs["bm25"] == ["a", "b"]
+
+
+def test_an_opaque_retriever_is_not_rebuilt_around_a_deeper_one():
+    leg = Holding(held=in_memory(MANY))
+    assert len(HybridRRFRetriever([leg]).search("pump").pool) == 4
+
+
+@pytest.mark.parametrize(
+    ("method", "keeps_backend"),
+    [("add_research_notes", True), ("log_query", True), ("similarity_search_with_score", False)],
+)
+def test_only_a_listed_method_costs_a_store_its_backend(method, keeps_backend):
+    kind = type("Notes", (InMemoryVectorStore,), {method: lambda self: None})
+    store = kind.from_documents(P, WordEmbeddings())
+    with nullcontext() if keeps_backend else pytest.raises(TypeError, match="no backend"):
+        assert ids(HybridRRFRetriever.from_vector_store(store).invoke("seal", k=1)) == ["a"]
+
+
+class Flaky(Fixed):
+    """Takes up to `most` hits, and fails its first `failures` calls."""
+
+    top_k: int = 4
+    most: int = 10_000
+    failures: int = 0
+    asked: list = Field(default_factory=list)
+
+    def _get_relevant_documents(self, query, *, run_manager):
+        self.asked.append(self.top_k)
+        if self.top_k > self.most or len(self.asked) <= self.failures:
+            raise RuntimeError("429")
+        return self.documents[: self.top_k]
+
+
+def test_an_error_that_does_not_repeat_says_nothing_about_a_limit():
+    leg = Flaky(documents=MANY, failures=1)
+    result = HybridRRFRetriever([leg]).search("pump")
+    assert (len(result.pool), result.notes, leg.asked) == (100, [], [100, 4, 100])
+
+
+def test_an_outage_is_an_error_after_two_calls():
+    leg = Flaky(documents=MANY, failures=1000)
+    with pytest.raises(LegError, match="429"):
+        HybridRRFRetriever([leg]).invoke("pump")
+    assert leg.asked == [100, 4]
+
+
+def test_a_count_that_is_refused_twice_gives_the_usual_hits_and_the_remedy():
+    leg = Flaky(documents=MANY, most=50)
+    result = HybridRRFRetriever([leg]).search("pump")
+    assert (len(result.pool), leg.asked) == (4, [100, 4, 100])
+    assert "Set its depth" in result.notes[0]
+    assert len(HybridRRFRetriever([leg], depth=50).search("pump").pool) == 50
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_scores_sign_does_not_depend_on_the_other_hits(count):
+    def by_distance(query, depth, filter):
+        return list(zip(P, [0.2, 0.5, 0.9], strict=True))[:count]
+
+    class ByDistance(VectorStore):
+        from_texts = None
+
+        def similarity_search(self, query, k=4):
+            return [document for document, _ in self.similarity_search_with_score(query, k)]
+
+        def similarity_search_with_score(self, query, k=4):
+            return by_distance(query, k, None)
+
+        def _select_relevance_score_fn(self):
+            return self._cosine_relevance_score_fn
+
+    legs = {"function": as_leg(by_distance), "store": ByDistance().as_retriever()}
+    votes = HybridRRFRetriever(legs).search("pump")[0].metadata["rrf_legs"].values()
+    assert [(v["score"], v["score_kind"]) for v in votes] == [(0.2, "score"), (-0.2, "-distance")]
+
+
+def test_a_time_weighted_retriever_marks_only_what_it_would_mark_alone():
+    def marked(wrap):
+        long_ago = datetime(2020, 1, 1)
+        store = FAISS.from_texts(["first"], WordEmbeddings(), relevance_score_fn=lambda _: 0.5)
+        memory = TimeWeightedVectorStoreRetriever(vectorstore=store, k=2)
+        memory.add_documents(MANY[:30], current_time=long_ago)
+        wrap(memory).invoke("pump")
+        read = (d for d in memory.memory_stream if d.metadata["last_accessed_at"] > long_ago)
+        return [document.page_content for document in read]
+
+    def hybrid(leg):
+        return HybridRRFRetriever([leg], filter={"team": "red"})
+
+    alone = marked(lambda memory: memory)
+    assert len(alone) == 2
+    assert marked(hybrid) == alone
+    assert marked(lambda memory: hybrid(memory.with_retry())) == alone
+    assert marked(lambda memory: hybrid(memory | list)) == alone
+
+
+class Rephrasing(FakeListLLM):
+    responses: list = Field(default_factory=lambda: ["pump"])
+    calls: list = Field(default_factory=list)
+
+    def _call(self, prompt, *_, **__):
+        self.calls.append(prompt)
+        return "pump"
+
+    async def _acall(self, prompt, *_, **__):
+        return self._call(prompt)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        MultiQueryRetriever.from_llm,
+        RePhraseQueryRetriever.from_llm,
+        lambda retriever, llm: llm | retriever,
+        lambda retriever, llm: EnsembleRetriever(retrievers=[(llm | retriever).with_retry()]),
+    ],
+)
+async def test_an_llm_is_called_once_and_a_rare_tenant_is_still_found_whole(wrap):
+    leg = wrap(in_memory(MANY), llm := Rephrasing())
+    retriever = HybridRRFRetriever([leg], k=20, depth=20, filter={"team": "red"})
+    for result in (retriever.search("a question"), await retriever.asearch("a question")):
+        assert (len(result), result.notes) == (15, [])
+    assert len(llm.calls) == 2
+
+
+def test_an_llm_is_called_once_in_a_chain_that_is_filtered_afterwards():
+    leg = (llm := Rephrasing()) | in_memory(MANY) | list
+    result = HybridRRFRetriever([leg], depth=40).search("pump", filter={"team": "red"})
+    assert len(llm.calls) == 1 and "may have missed" in result.notes[0]
+
+
+@pytest.mark.parametrize("use_async", [False, True])
+async def test_llama_indexs_wrappers_hand_the_filter_to_their_retrievers(use_async):
+    inner = VectorStoreIndex(nodes_of(MANY), embed_model=WordEmbedding()).as_retriever()
+    fusion = QueryFusionRetriever([inner], MockLLM(), num_queries=1, use_async=use_async)
+    for leg in (fusion, TransformRetriever(inner, IdentityQueryTransform())):
+        retriever = HybridRRFRetriever([leg], k=20, depth=20, filter={"team": "red"})
+        for result in (await to_thread(retriever.search, "pump"), await retriever.asearch("pump")):
+            assert (len(result), result.notes) == (15, [])
+
+
+def test_a_later_step_may_add_what_the_filter_reads():
+    def tagged(documents):
+        return [Document(d.page_content, id=d.id, metadata={"tag": d.id}) for d in documents]
+
+    for inner in (in_memory(), RankBM25Retriever.from_documents(P)):
+        assert ids(HybridRRFRetriever([inner | tagged]).invoke("pump", filter={"tag": "b"})) == [
+            "b"
+        ]
+
+
+@pytest.mark.parametrize("kind", [FAISS, InMemoryVectorStore])
+@pytest.mark.parametrize("options", [{}, {"fetch_k": 30, "lambda_mult": 0.2}])
+def test_an_mmr_leg_starts_with_its_own_hits_and_reaches_the_depth(kind, options):
+    pick = random.Random(0)
+    texts = [" ".join(f"word{pick.randrange(40)}" for _ in range(5)) for _ in range(300)]
+    store = kind.from_texts(texts, WordEmbeddings())
+    leg = store.as_retriever(search_type="mmr", search_kwargs={"k": 10, **options})
+    [found] = HybridRRFRetriever([leg]).search("word1 word2").legs.values()
+    assert (
+        found[:10]
+        == ids(leg.invoke("word1 word2"))
+        != ids(store.search("word1 word2", "similarity", k=10))
+    )
+    assert len(found) == 100

@@ -130,11 +130,11 @@ class Listed(Leg):
         self.texts, self.scores, self.kind, self.read = texts, scores, kind, 0
 
     def search(self, request):
-        return Ranking(self.texts, self.load, self.scores, self.kind, filtered=True)
+        return Ranking(self.texts, self.scores, self.kind, source=self, filtered=True)
 
-    def load(self, positions):
-        self.read += len(positions)
-        return [Chunk(self.texts[at], self.texts[at], {}) for at in positions]
+    def fetch(self, ids):
+        self.read += len(ids)
+        return [Chunk(id_, id_, {}) for id_ in ids]
 
 
 def search(query, first, second, **settings):

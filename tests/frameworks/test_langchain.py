@@ -2,6 +2,7 @@ import json
 
 import pytest
 from langchain.agents import create_agent
+from langchain_classic.chains import create_retrieval_chain
 from langchain_classic.retrievers import (
     ContextualCompressionRetriever,
     EnsembleRetriever,
@@ -307,3 +308,35 @@ def test_a_subclass_with_a_cache_is_held_to_the_calls_filter():
     retriever = Caching(legs())
     assert len(retriever.invoke("pump")) == 3
     assert ids(retriever.bind(filter={"team": "red"}).invoke("pump")) == ["a"]
+
+
+class Tagged(HybridRRFRetriever):
+    label: str = ""
+
+
+async def test_with_filter_keeps_the_class_the_legs_and_every_setting():
+    shared = Tagged(legs(), label="kb", c=9, filter={"n": {"$ne": 1}}, require_filter=["team"])
+    mine = {"team": "blue"}
+    blue = shared.with_filter(mine)
+    mine["team"] = "red"
+    assert (type(blue), blue.label, blue.c) == (Tagged, "kb", 9)
+    assert blue.plan.legs is shared.plan.legs
+    assert ids(blue.invoke("pump")) == ids(await blue.asearch("pump")) == ["b", "c"]
+    assert blue.with_filter({"team": "red"}).invoke("pump") == []
+    for unfiltered in (shared, shared.with_filter(None)):
+        with pytest.raises(FilterError, match="requires"):
+            unfiltered.invoke("pump")
+    with pytest.raises(FilterError, match="Unknown filter operator"):
+        shared.with_filter({"team": {"$is": "red"}})
+
+
+def test_a_bound_filter_gives_a_retriever_that_no_config_or_dump_widens(tmp_path):
+    stored = HybridIndex(tmp_path, None)
+    stored.upsert(P)
+    red = stored.as_retriever().bind(filter={"team": "red"})
+    answer = RunnableLambda(lambda inputs: ids(inputs["context"]))
+    assert create_retrieval_chain(red, answer).invoke({"input": "pump"})["answer"] == ["a"]
+    configurable = red.configurable_fields(filter=ConfigurableField("filter"))
+    assert configurable.invoke("pump", {"configurable": {"filter": {"team": "blue"}}}) == []
+    options = {"allowed_objects": [HybridRRFRetriever], "valid_namespaces": ["hybrid_rrf"]}
+    assert ids(load(json.loads(json.dumps(dumpd(red))), **options).invoke("pump")) == ["a"]

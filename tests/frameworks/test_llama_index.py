@@ -165,3 +165,25 @@ def test_texts_that_stand_for_the_query_are_embedded(hybrid):
 def test_from_nodes_uses_the_model_that_the_user_set(monkeypatch, chosen, used):
     monkeypatch.setattr(Settings, "_embed_model", chosen and WordEmbedding(model_name=chosen))
     assert used in HybridRRFRetriever.from_nodes(NODES).retrievers["semantic"].embedder.name
+
+
+async def test_with_filter(hybrid):
+    blue = hybrid.with_filter({"team": "blue"})
+    assert (type(blue), blue.similarity_top_k) == (HybridRRFRetriever, 2)
+    assert ids(blue.retrieve("pump")) == ids(await blue.aretrieve("pump")) == ["b", "c"]
+    assert blue.with_filter({"team": "red"}).retrieve("pump") == []
+    assert ids(HybridRRFRetriever([blue, fixed(*P)]).retrieve("pump")) == ["b", "c"]
+    assert "a" in ids(hybrid.retrieve("pump"))
+
+
+async def test_a_subclass_with_a_cache_is_held_to_with_filter(hybrid):
+    cache = {}
+
+    class Caching(HybridRRFRetriever):
+        def _retrieve(self, bundle):
+            return cache.setdefault(bundle.query_str, super()._retrieve(bundle))
+
+    shared = Caching(hybrid.retrievers)
+    assert len(shared.retrieve("pump")) == 3
+    red = shared.with_filter({"team": "red"})
+    assert ids(red.retrieve("pump")) == ids(await red.aretrieve("pump")) == ["a"]

@@ -6,7 +6,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from support import P, ids
 
 from hybrid_rrf import HybridIndex, HybridRRFRetriever
-from hybrid_rrf.index.stores.memory.codes import Codes
+from hybrid_rrf.index.stores.memory.vectors import Quantized
 from hybrid_rrf.langchain import LocalEmbeddings
 from hybrid_rrf.utils.arrays import unit
 
@@ -92,7 +92,8 @@ def test_a_shortlist_is_as_good_in_a_narrow_cone(height):
     vectors = unit(np.random.default_rng(0).normal(size=(5020, 128)).astype("f4") + height)
     rows, queries = vectors[:5000], vectors[5000:]
     nearest = np.argsort(queries @ rows.T)[:, -100:]
-    shortlists = Codes(rows).ranked(queries, 300, None)
+    quantized = Quantized(rows, None)
+    shortlists = [quantized.shortlist(query, 300, None) for query in queries]
     assert np.mean(list(map(np.isin, nearest, shortlists))) > 0.93
 
 
@@ -107,7 +108,7 @@ def test_a_batch_answers_as_a_loop_does(count):
         loop = [ids(retriever.invoke(query, filter=where)) for query in queries]
         assert list(map(ids, retriever.batch(queries, filter=where))) == loop
 
-    # The second query was scanned with the first, before the delete.
+    # The second query was embedded with the first, before the delete.
     gone = retriever.invoke(queries[1])[0].id
 
     class Deleting(BaseCallbackHandler):

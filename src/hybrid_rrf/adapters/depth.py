@@ -1,69 +1,85 @@
-"""Reach the depth with a search that takes a count and little else."""
+"""Reach the depth with a search that takes a count and little else, such as a user's function."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk, to_chunk
-from hybrid_rrf.core.legs import Ranking, Request, widen
+from hybrid_rrf.core.concurrency import wait_for
+from hybrid_rrf.core.legs import Leg, Ranking, Request, widen
 from hybrid_rrf.errors import FilterError
+from hybrid_rrf.filters.translation import to_dictionary
 
-_MOST_TO_ASK = 10_000
+Search = Callable[[str, int, dict[str, Any] | None], Any]
+_MOST_TO_ASK, _FEW_HITS = 10_000, 10
 _MAY_HAVE_MISSED = (
     "this leg could only be filtered afterwards, so it may have missed eligible chunks."
 )
 
 
-class Deepener:
-    """Asks for more while too few hits pass the filter, and for less if the count is refused."""
+def as_leg(search: Search) -> Leg:
+    """Make a leg of `search(query, depth, filter)`, which may be async.
 
-    def __init__(self) -> None:
-        self._accepted = 1  # the largest count that a refusing store took last time
+    `filter` is in the dictionary form, or None. The function returns documents, nodes or records,
+    best first, each alone or as a pair with its score, which is higher for a better hit. Its hits
+    are checked against the filter again, so it may apply only a part of the filter.
+    """
+    if not callable(search):
+        raise TypeError(f"as_leg takes a function of (query, depth, filter), not {search!r:.80}.")
+    return _FunctionLeg(search)
 
-    def search(self, fetch: Callable[[int], Ranking], request: Request) -> Ranking:
-        """The eligible hits, with a note if there may be more."""
-        capped: list[Ranking] = []
 
-        def attempt(count: int) -> Ranking:
-            if not capped:
-                try:
-                    return fetch(count)
-                except (OSError, FilterError):  # these have nothing to do with the count
-                    raise
-                except Exception as error:
-                    capped.append(self._largest_answer(fetch, count, error))
-            return capped[0]
+class _FunctionLeg(Leg):
+    def __init__(self, search: Search) -> None:
+        self._search, self.owner = search, getattr(search, "__self__", search)
+        self.name = getattr(search, "__name__", "leg").replace("<lambda>", "leg")
 
-        ranking = widen(attempt, request, _MOST_TO_ASK)
-        notes = list(ranking.notes)
-        if capped:
-            notes.append(f"it refused to be asked for more than {self._accepted} hits.")
-        if request.filter and len(ranking.passing(request.filter).ids) < min(
-            request.depth, len(ranking.ids)
-        ):
-            notes.append(_MAY_HAVE_MISSED)
-        return replace(ranking, notes=notes)
+    def search(self, request: Request) -> Ranking:
+        def fetch(count: int | None) -> Ranking:
+            hits = self._search(request.query, count or _FEW_HITS, to_dictionary(request.filter))
+            return ranking_of(wait_for(hits) if inspect.iscoroutine(hits) else hits)
 
-    def _largest_answer(
-        self, fetch: Callable[[int], Ranking], refused: int, error: Exception
-    ) -> Ranking:
-        """Bisect for the store's limit, starting from where it was."""
-        accepted, answer, guesses = 0, None, [self._accepted + 1, self._accepted]
-        while accepted + 1 < refused:
-            count = guesses.pop() if guesses else (accepted + refused) // 2
-            if accepted < count < refused:
-                try:
-                    answer, accepted = fetch(count), count
-                except Exception:
-                    refused = count
-        if answer is None:
-            raise error
-        self._accepted = accepted
-        return answer
+        return deepen(fetch, request)
+
+
+def deepen(fetch: Callable[[int | None], Ranking], request: Request) -> Ranking:
+    """Ask for more while too few hits pass the filter. `fetch(None)` asks for the usual few."""
+    answers: list[Ranking] = []
+    refusals: list[str] = []
+
+    def attempt(count: int) -> Ranking:
+        # An error is put down to the count only if fewer hits are given, and it then repeats.
+        for is_repeat in () if refusals else (False, True):
+            try:
+                answers.append(fetch(count))
+                break
+            except (OSError, FilterError):  # these have nothing to do with the count
+                raise
+            except Exception as error:
+                if is_repeat:
+                    refusals.append(
+                        f"it failed twice when asked for {count} hits ({type(error).__name__}), "
+                        f"and gave {len(answers[-1].ids)}. Set its depth to any limit it has."
+                    )
+                elif not answers:
+                    answers.append(fetch(None))
+        return answers[-1]
+
+    ranking = widen(attempt, request, _MOST_TO_ASK)
+    return noting_misses(replace(ranking, notes=[*ranking.notes, *refusals]), request)
+
+
+def noting_misses(ranking: Ranking, request: Request) -> Ranking:
+    """The ranking, with a note if the filter has left it short of the depth."""
+    enough = min(request.depth, len(ranking.ids))
+    if request.filter and len(ranking.passing(request.filter).ids) < enough:
+        return replace(ranking, notes=[*ranking.notes, _MAY_HAVE_MISSED])
+    return ranking
 
 
 def ranking_of(
-    hits: Iterable[Any], score_kind: str = "similarity", read: Callable[[Any], Chunk] = to_chunk
+    hits: Iterable[Any], score_kind: str = "score", read: Callable[[Any], Chunk] = to_chunk
 ) -> Ranking:
     """Documents, nodes, records or strings, each alone or in a pair with its score."""
     if isinstance(hits, str | Mapping):
@@ -74,7 +90,5 @@ def ranking_of(
         score = hit[1] if isinstance(hit, tuple) else getattr(hit, "score", None)
         if score is None:
             return Ranking.of(chunks)
-        scores.append(float(score))
-    if scores and scores[0] < scores[-1] and scores == sorted(scores):
-        return Ranking.of(chunks, [-score for score in scores], score_kind="-distance")
+        scores.append(-float(score) if score_kind == "-distance" else float(score))
     return Ranking.of(chunks, scores, score_kind=score_kind)

@@ -1,4 +1,4 @@
-"""Find the adapter for a retriever: a third party's first, then ours, then the general ones."""
+"""Find the adapter for a retriever: a third party's first, and then ours."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -6,32 +6,19 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from hybrid_rrf.adapters.known import LLAMA_RETRIEVER, RUNNABLE, Kind, kind_of
+from hybrid_rrf.adapters.nested import NestedLeg
 from hybrid_rrf.core.legs import Leg
 from hybrid_rrf.utils.introspection import is_a
 
 ENTRY_POINT_GROUP = "hybrid_rrf.adapters"
-RUNNABLE = ("langchain_core.runnables.base", "Runnable")
-LLAMA_RETRIEVER = ("llama_index.core.base.base_retriever", "BaseRetriever")
-
-# An adapter's module is imported only for a retriever of its own framework.
-_BUILT_IN = {
-    RUNNABLE: (
-        *("nested", "langchain_wrapped", "rank_bm25"),
-        *("langchain_stores", "langchain_parents", "langchain_any"),
-    ),
-    LLAMA_RETRIEVER: ("nested", "llama_bm25", "llama_stores", "llama_any"),
-}
 
 
 def adapt(retriever: Any) -> Leg:
     """The leg for a retriever."""
     if isinstance(retriever, Leg):
         return retriever
-    adapters = list(_plugins())
-    for base, modules in _BUILT_IN.items():
-        if is_a(retriever, *base):
-            adapters += [import_module(f"hybrid_rrf.adapters.{name}").adapt for name in modules]
-    for adapter in adapters:
+    for adapter in (*_plugins(), _built_in):
         if (leg := adapter(retriever)) is not None:
             # A service may make a retriever for each request, around the same store.
             leg.owner = retriever
@@ -59,6 +46,17 @@ def named_legs(retrievers: Any) -> dict[str, Leg]:
         seen[name] += 1
         legs[name if totals[name] == 1 else f"{name}_{seen[name]}"] = adapt(retriever)
     return legs
+
+
+def _built_in(retriever: Any) -> Leg | None:
+    """A framework's adapters are imported only for a retriever of that framework."""
+    if kind_of(retriever) is Kind.HYBRID:
+        return NestedLeg(retriever)
+    for base, framework in ((RUNNABLE, "langchain"), (LLAMA_RETRIEVER, "llama_index")):
+        if is_a(retriever, *base):
+            leg: Leg = import_module(f".{framework}.stores", __package__).leg_for(retriever, adapt)
+            return leg
+    return None
 
 
 @cache

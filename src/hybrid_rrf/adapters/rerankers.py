@@ -6,25 +6,28 @@ from functools import partial
 from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk, copy_metadata
-from hybrid_rrf.core.fusion import RankedList
-from hybrid_rrf.core.plan import Reranker
+from hybrid_rrf.core.legs import Ranking
 
 
-def as_reranker(model: Any) -> Reranker:
-    """Wrap a document compressor, a node postprocessor, or a function of a query and texts."""
-    if hasattr(model, "compress_documents"):
-        return partial(_by_compressor, model)
-    if hasattr(model, "postprocess_nodes"):
-        return partial(_by_postprocessor, model)
-    if callable(model):
-        return partial(_by_function, model)
-    raise TypeError(
-        f"A {type(model).__name__} is not a reranker. Give a LangChain document compressor, a "
-        "LlamaIndex node postprocessor, or a function (query, texts) -> scores."
-    )
+class Reranker:
+    """Wraps a document compressor, a node postprocessor, or a function of a query and texts."""
+
+    def __init__(self, model: Any) -> None:
+        self.owner_id = id(getattr(model, "__self__", model))
+        if hasattr(model, "compress_documents"):
+            self.rank = partial(_by_compressor, model)
+        elif hasattr(model, "postprocess_nodes"):
+            self.rank = partial(_by_postprocessor, model)
+        elif callable(model):
+            self.rank = partial(_by_function, model)
+        else:
+            raise TypeError(
+                f"A {type(model).__name__} is not a reranker. Give a LangChain document "
+                "compressor, a LlamaIndex node postprocessor, or a function of a query and texts."
+            )
 
 
-def _by_function(score: Any, query: str, chunks: Sequence[Chunk]) -> RankedList:
+def _by_function(score: Any, query: str, chunks: Sequence[Chunk]) -> Ranking:
     scores = [float(value) for value in score(query, [chunk.text for chunk in chunks])]
     if len(scores) != len(chunks) or not all(map(math.isfinite, scores)):
         raise ValueError(f"it must give one finite score for each of the {len(chunks)} texts")
@@ -32,7 +35,7 @@ def _by_function(score: Any, query: str, chunks: Sequence[Chunk]) -> RankedList:
     return _listed(chunks, [(chunks[at].id, scores[at]) for at in order])
 
 
-def _by_compressor(compressor: Any, query: str, chunks: Sequence[Chunk]) -> RankedList:
+def _by_compressor(compressor: Any, query: str, chunks: Sequence[Chunk]) -> Ranking:
     from langchain_core.documents import Document
 
     # Many compressors drop a document's id, but they keep its metadata.
@@ -48,7 +51,7 @@ def _by_compressor(compressor: Any, query: str, chunks: Sequence[Chunk]) -> Rank
     return _listed(chunks, ranked)
 
 
-def _by_postprocessor(postprocessor: Any, query: str, chunks: Sequence[Chunk]) -> RankedList:
+def _by_postprocessor(postprocessor: Any, query: str, chunks: Sequence[Chunk]) -> Ranking:
     from llama_index.core.schema import NodeWithScore, TextNode
 
     nodes = []
@@ -62,12 +65,12 @@ def _by_postprocessor(postprocessor: Any, query: str, chunks: Sequence[Chunk]) -
     return _listed(chunks, [(node.node_id, node.score) for node in ranked])
 
 
-def _listed(chunks: Sequence[Chunk], ranked: Sequence[tuple[Any, Any]]) -> RankedList:
+def _listed(chunks: Sequence[Chunk], ranked: Sequence[tuple[Any, Any]]) -> Ranking:
     """A reranker only orders the candidates: whatever it adds gets no vote."""
     candidates, scores = {chunk.id for chunk in chunks}, dict[str, Any]()
     for id_, score in ranked:
         if id_ in candidates:
             scores.setdefault(id_, score)
     if None in scores.values():
-        return RankedList(list(scores))
-    return RankedList(list(scores), list(map(float, scores.values())), "reranker")
+        return Ranking(list(scores))
+    return Ranking(list(scores), list(map(float, scores.values())), "reranker")

@@ -9,7 +9,7 @@ import numpy as np
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
 from hybrid_rrf.backends.pushdown import SIGNS, is_sendable, pushable
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.legs import Ranking
+from hybrid_rrf.core.legs import Ranking, Remote
 from hybrid_rrf.core.nodes import from_flat
 from hybrid_rrf.filters.translation import joined, translate
 from hybrid_rrf.filters.tree import Condition, Filter
@@ -43,11 +43,12 @@ class LanceBackend(Backend):
             rows = query.bypass_vector_index().to_arrow()
         metric, ids = _METRICS[distance], rows["id"].to_pylist()
         scores = (1 - rows["_distance"].to_numpy() / (2 if metric is EUCLIDEAN else 1)).tolist()
+        positions = {id_: at for at, id_ in reversed(list(enumerate(ids)))}
 
-        def load(positions: Sequence[int]) -> list[Chunk]:
-            return list(self._chunks(rows.take(np.array(positions, int))))
+        def find(wanted: Sequence[str]) -> Iterator[Chunk]:
+            return self._chunks(rows.take([positions[id_] for id_ in wanted]))
 
-        return Ranking(ids, load, scores, metric.name, filtered=exact)
+        return Ranking(ids, scores, metric.name, source=Remote(find), filtered=exact)
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         for page in pages(filter(is_sendable, ids), _PAGE):

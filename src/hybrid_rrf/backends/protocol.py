@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk, to_chunk
-from hybrid_rrf.core.fusion import best_first
 from hybrid_rrf.core.legs import Ranking, Remote
 from hybrid_rrf.errors import FilterError, StoreError
 from hybrid_rrf.filters.syntax import parse_filter
@@ -88,8 +87,7 @@ class Backend(ABC):
 
     def ranking_by_id(self, ids: Iterable[str], scores: Collection[float], **more: Any) -> Ranking:
         """`ranking`, for hits whose chunks are fetched only if they are needed."""
-        ranked = best_first(ids, scores), sorted(scores, reverse=True)
-        return Ranking.stored(Remote(self.get), *ranked, score_kind=self.metric.name, **more)
+        return Ranking.by_score(ids, scores, self.metric.name, source=Remote(self.get), **more)
 
     # A leg's own search arguments
 

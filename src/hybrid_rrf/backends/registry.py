@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from hybrid_rrf.backends.protocol import Backend
-from hybrid_rrf.utils.introspection import is_a
+from hybrid_rrf.utils.introspection import is_a, listed_class
 
 # The module for each class of store. It has `attach(store, index)`, where `index`
 # is LlamaIndex's VectorStoreIndex or None, and gives None for a set-up that it cannot serve.
@@ -26,6 +26,21 @@ BACKENDS = {
     "langchain_milvus.vectorstores.milvus.Milvus": ".milvus",
     "llama_index.vector_stores.milvus.base.MilvusVectorStore": ".milvus",
 }
+# A subclass that overrides one of these may hide some chunks, so it has no backend. Each name also
+# stands for its async form, with "a" or "async_" before it, and for a private one.
+_SEARCHES = """
+    search similarity_search similarity_search_with_score similarity_search_with_relevance_scores
+    similarity_search_by_vector similarity_search_with_score_by_vector
+    max_marginal_relevance_search max_marginal_relevance_search_by_vector
+    max_marginal_relevance_search_with_score_by_vector embed_query query query_with_score
+    default_search mmr_search mmr_query collection_search prepare_before_search build_query
+    build_query_filter apply_filters_and_limit create_filter_clause create_filter_func
+    parse_to_query_result parse_documents_from_search_results db_rows_to_query_result
+    Chroma__query_collection PGVector__query_collection PGVector__aquery_collection
+"""
+_SEARCH_METHODS = {
+    prefix + name for name in _SEARCHES.split() for prefix in ("", "a", "_", "_a", "_async_")
+}
 
 
 def backend_for(source: Any) -> Backend | None:
@@ -43,26 +58,16 @@ def backend_for(source: Any) -> Backend | None:
     return None
 
 
-def has_own_search(store: Any) -> bool:
-    """Whether a subclass has changed a store's search, which may then hide some chunks."""
-    kinds = type(store).__mro__
-    names = [f"{kind.__module__}.{kind.__name__}" for kind in kinds]
-    stock = next((at for at, name in enumerate(names) if name in BACKENDS), 0)
-    methods = [n for kind in kinds[:stock] for n, value in vars(kind).items() if callable(value)]
-    return any("search" in method or "query" in method for method in methods)
-
-
 def backend_for_leg(store: Any, source: Any) -> Backend | None:
     """The backend that searches as a store does, which it cannot if the user has changed that."""
-    patched = {"similarity_search", "query"}.intersection(getattr(store, "__dict__", ()))
-    return None if patched or has_own_search(store) else backend_for(source)
+    is_stock = listed_class(store, BACKENDS, _SEARCH_METHODS)
+    return backend_for(source) if is_stock and _SEARCH_METHODS.isdisjoint(vars(store)) else None
 
 
 def attached(source: Any) -> Backend:
     """The backend for a store that a user has handed over, or an error that says what to do."""
-    backend = (
-        None if has_own_search(getattr(source, "vector_store", source)) else backend_for(source)
-    )
+    is_stock = listed_class(getattr(source, "vector_store", source), BACKENDS, _SEARCH_METHODS)
+    backend = backend_for(source) if is_stock or isinstance(source, Backend) else None
     if backend is None:
         known = ", ".join(sorted({module.lstrip(".") for module in BACKENDS.values()}))
         raise TypeError(

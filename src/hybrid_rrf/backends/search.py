@@ -1,11 +1,14 @@
 """The nearest eligible chunks of any backend, however little of the filter it can apply."""
 
 from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.filters.tree import NOTHING, Filter
-from hybrid_rrf.utils.arrays import Array
+from hybrid_rrf.utils.arrays import Array, unit
 
 _DEPTHS = (1, 4, 16)
 
@@ -27,3 +30,25 @@ def _search(backend: Backend, vector: Array, depth: int, where: Filter | None) -
     # Few chunks pass, and the store cannot tell which: find them, and score them exactly.
     ids = [str(chunk.id) for chunk in backend.scan(where) if where.matches(chunk.fields)]
     return backend.nearest_among(vector, depth, ids)
+
+
+class Diversity(NamedTuple):
+    """The settings of maximal marginal relevance (MMR)."""
+
+    candidates: int  # how many of the nearest chunks it chooses among
+    relevance: float  # the weight of nearness to the query; the rest is for being unlike others
+
+
+def diversified(backend: Backend, vector: Array, nearest: Ranking, mmr: Diversity) -> Ranking:
+    """The candidates in MMR's order, and then the other hits. Such an order has no scores."""
+    vectors = {c.id: c.vector for c in backend.get(nearest.ids[: mmr.candidates], vectors=True)}
+    candidates = [at for at, id_ in enumerate(nearest.ids[: mmr.candidates]) if id_ in vectors]
+    rows = unit(np.reshape([vectors[nearest.ids[at]] for at in candidates], (-1, len(vector))))
+    relevance, likeness, order = rows @ unit(vector), np.full(len(rows), -1.0), list[int]()
+    for _ in candidates:
+        gains = mmr.relevance * relevance - (1 - mmr.relevance) * likeness if order else +relevance
+        gains[order] = -np.inf
+        order.append(int(gains.argmax()))
+        likeness = np.maximum(likeness, rows @ rows[order[-1]])
+    positions = [*(candidates[at] for at in order), *range(mmr.candidates, len(nearest.ids))]
+    return replace(nearest.keep(positions), scores=None, score_kind=None)

@@ -1,16 +1,15 @@
 """Weigh the legs and fuse their ranks: score = sum(weight / (c + rank)), with ties by id."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from math import fsum
-from operator import neg
 from typing import Any
 
 import regex
 
-from hybrid_rrf.core.legs import Confidence
+from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.settings import DEFAULT_C, PerLeg, Settings
 from hybrid_rrf.core.spelling import SPACED_CODE, codes_in, exact_among, only_names, phrases_in
 
@@ -30,21 +29,6 @@ _MISSED = (
 
 
 @dataclass(frozen=True, slots=True)
-class RankedList:
-    """What one leg brings to the fusion: distinct ids, best first."""
-
-    ids: Sequence[str]
-    scores: Sequence[float] | None = None
-    score_kind: str | None = None
-    confidence: Confidence = Confidence()  # noqa: RUF009
-    latin_query: bool = True  # most embedding models read the Latin script
-
-    def first(self, count: int) -> "RankedList":
-        """The list down to a depth."""
-        return replace(self, ids=self.ids[:count], scores=self.scores and self.scores[:count])
-
-
-@dataclass(frozen=True, slots=True)
 class Fused:
     """One id after fusion. `legs` gives its rank, weight and contribution in each leg."""
 
@@ -58,7 +42,7 @@ class Fused:
 class Fusion:
     """Ranked lists, each leg's vote for each of its ids, and each id's score."""
 
-    lists: Mapping[str, RankedList]
+    lists: Mapping[str, Ranking]
     weights: Mapping[str, float]
     votes: Mapping[str, Mapping[str, float]]
     scores: Mapping[str, float]
@@ -66,14 +50,12 @@ class Fusion:
     @cached_property
     def order(self) -> list[str]:
         """Every id, in fused order."""
-        return best_first(self.scores, self.scores.values())
+        return sorted(sorted(self.scores), key=self.scores.__getitem__, reverse=True)
 
     def top(self, count: int | None = None) -> list[Fused]:
         """The best ids, and how each one's score came about."""
-        least = min(sorted(self.scores.values(), reverse=True)[:count], default=0)
-        high = {id_: score for id_, score in self.scores.items() if score >= least}
-        ranked = enumerate(best_first(high, high.values())[:count], 1)
-        best = {id_: Fused(id_, high[id_], rank, {}) for rank, id_ in ranked}
+        ranked = enumerate(self.order[:count], 1)
+        best = {id_: Fused(id_, self.scores[id_], rank, {}) for rank, id_ in ranked}
         for name, listed in self.lists.items():
             weight, votes = self.weights[name], self.votes[name]
             for rank, id_ in enumerate(listed.ids, 1):
@@ -84,7 +66,7 @@ class Fusion:
 
 
 def fuse_lists(
-    lists: Mapping[str, RankedList], weights: Mapping[str, float], c: float, method: str = "rrf"
+    lists: Mapping[str, Ranking], weights: Mapping[str, float], c: float, method: str = "rrf"
 ) -> Fusion:
     """Add up each id's votes."""
     votes, scores = {}, dict[str, float]()
@@ -102,11 +84,6 @@ def fuse_lists(
     return Fusion(lists, weights, votes, scores)
 
 
-def best_first(ids: Iterable[str], scores: Iterable[float]) -> list[str]:
-    """Ids by falling score, and by rising id among equals."""
-    return [id_ for _, id_ in sorted(zip(map(neg, scores), ids, strict=True))]
-
-
 def fuse(
     rankings: Mapping[str, Iterable[str]],
     c: float | None = DEFAULT_C,
@@ -121,18 +98,18 @@ def fuse(
     if settings.auto:
         raise ValueError('weights="auto" needs the legs\' scores. Use it on a retriever.')
     weight = {name: w for name, w in settings.leg_weights(list(rankings)).items() if w}
-    lists = {name: RankedList(list(dict.fromkeys(rankings[name]))) for name in weight}
+    lists = {name: Ranking(list(dict.fromkeys(rankings[name]))) for name in weight}
     if any(None in listed.ids for listed in lists.values()):
         raise ValueError("A list holds None for an id. Give every chunk one, as assign_ids does.")
     return fuse_lists(lists, weight, c or DEFAULT_C).top()
 
 
-def has_scores(listed: RankedList) -> bool:
+def has_scores(listed: Ranking) -> bool:
     """Whether a list's scores can be used. Rising ones are distances."""
     return not listed.ids or bool(listed.scores and listed.scores[0] >= listed.scores[-1])
 
 
-def raw_scores(name: str, listed: RankedList, needed_by: str) -> Sequence[float]:
+def raw_scores(name: str, listed: Ranking, needed_by: str) -> Sequence[float]:
     """A leg's raw scores, for a setting that cannot do without them."""
     if not has_scores(listed):
         raise ValueError(
@@ -148,74 +125,68 @@ def _minmax_votes(scores: Sequence[float], weight: float) -> list[float]:
     return [weight * ((score - low) / (high - low) if high > low else 1) for score in scores]
 
 
-def with_evidence(
-    query: str, lists: Mapping[str, RankedList], first_text: Callable[[str], str]
-) -> dict[str, RankedList]:
-    """Record on the lists what the weights need to know of the query and of their first hits."""
-    latin = query.isascii() or not _NOT_LATIN.search(query)
-    lists = {name: r if latin else replace(r, latin_query=False) for name, r in lists.items()}
+def exact_boosts(
+    query: str, lists: Mapping[str, Ranking], first_text: Callable[[str], str]
+) -> dict[str, float]:
+    """The weight of each leg whose first hit holds the most of the query's codes and phrases."""
     phrases = phrases_in(query)
     looked_up = [query] if SPACED_CODE.fullmatch(query) else only_names(query)
     wanted = exact_among(query, phrases, looked_up or codes_in(query))
     if not wanted:
-        return lists
+        return {}
     texts = {name: first_text(name) for name, listed in lists.items() if listed.ids}
     counts = {name: sum(exact.is_in(text) for exact in wanted) for name, text in texts.items()}
     most = max([1, *counts.values()])
-    holders = [name for name, count in counts.items() if count == most]
+    best = [name for name, count in counts.items() if count == most]
     is_lookup = looked_up or (phrases and sum(exact.importance for exact in wanted) >= 1)
     weight = _LOOKUP_WEIGHT if is_lookup and most == len(wanted) else _CODE_WEIGHT
     # BM25 is the better judge among chunks that hold the same words.
-    for name in [name for name in holders if lists[name].score_kind == "bm25"] or holders:
-        lists[name] = replace(lists[name], confidence=Confidence(weight))
-    return lists
+    return dict.fromkeys([n for n in best if lists[n].score_kind == "bm25"] or best, weight)
 
 
-def auto_weights(lists: Mapping[str, RankedList]) -> tuple[dict[str, float], list[str]]:
-    """Each leg's weight, and a note for each leg whose model may not read the language."""
+def auto_weights(query: str, lists: Mapping[str, Ranking]) -> tuple[dict[str, float], list[str]]:
+    """1 for each leg, unless there is strong evidence for or against it; and notes on that."""
+    latin = query.isascii() or not _NOT_LATIN.search(query)  # which most embedding models read
     keywords = [r for r in lists.values() if r.score_kind == "bm25" and r.scores]
     others = [r for r in lists.values() if r.score_kind != "bm25" and r.ids]
     pairs = list(product(keywords, others))
-    blind = [other for bm25, other in pairs if _misses_keywords(other, bm25)]
-    blind += [bm25 for bm25, other in pairs if _misses_meaning(bm25, other)]
+    blind = [other for bm25, other in pairs if _misses_keywords(other, bm25, latin)]
+    blind += [bm25 for bm25, other in pairs if latin and _misses_meaning(bm25, other)]
     weights, notes = {}, []
     for name, listed in lists.items():
-        weight, reason = listed.confidence.factor, None
-        if _BLIND_WEIGHT < weight <= 1 and listed in blind:
-            weight, reason = _BLIND_WEIGHT, None if listed.latin_query else _MISSED
-        elif listed.confidence.one_word and listed.latin_query and others:
-            weight = _ONE_WORD_WEIGHT
-        weights[name] = weight
-        if reason:
-            notes.append(f"The leg {name!r} was distrusted: {reason}")
+        weights[name] = listed.boost
+        if listed.boost == 1 and listed in blind:
+            weights[name] = _BLIND_WEIGHT
+            notes += [] if latin else [f"The leg {name!r} was distrusted: {_MISSED}"]
+        elif listed.boost == 1 and listed.one_word and latin and others:
+            weights[name] = _ONE_WORD_WEIGHT
     return weights, notes
 
 
-def keyword_confidence(terms: Collection[str], held: Collection[str]) -> Confidence:
-    """What a BM25 leg knows of itself, from the query's terms and those of its best hit."""
+def holds_one_word(terms: Collection[str], held: Collection[str]) -> bool:
+    """Whether BM25's best hit, which holds these terms, has only one of three or more asked for."""
     asked = set(terms)
-    return Confidence(one_word=len(asked) >= 3 and len(asked.intersection(held)) == 1)
+    return len(asked) >= 3 and len(asked.intersection(held)) == 1
 
 
-def _misses_keywords(listed: RankedList, bm25: RankedList) -> bool:
+def _misses_keywords(listed: Ranking, bm25: Ranking, latin: bool) -> bool:
     """Whether a leg has missed what BM25 plainly found."""
-    if listed.latin_query and (bm25.confidence.one_word or listed.ids[0] in bm25.ids[:5]):
+    if latin and (bm25.one_word or listed.ids[0] in bm25.ids[:5]):
         return False
     # A model that reads the script nearly always has one of BM25's first hits in a long list.
-    are_long = len(listed.ids) >= 50 and len(bm25.ids) >= 5 and not bm25.confidence.one_word
-    if not listed.latin_query and are_long and set(bm25.ids[:5]).isdisjoint(listed.ids):
+    are_long = len(listed.ids) >= 50 and len(bm25.ids) >= 5 and not bm25.one_word
+    if not latin and are_long and set(bm25.ids[:5]).isdisjoint(listed.ids):
         return True
     scores = (bm25.scores or [0])[:10]
     # In another script, a smaller lead will do if the two legs' first hits are all different.
-    lead = 2 if listed.latin_query or set(bm25.ids[:5]) & set(listed.ids[:5]) else 1.5
+    lead = 2 if latin or set(bm25.ids[:5]) & set(listed.ids[:5]) else 1.5
     is_missed = scores[0] >= lead * scores[-1] > 0 and bm25.ids[0] not in listed.ids[:3]
     # Legs that have no hit in common may be searching different corpora.
     return is_missed and not set(listed.ids).isdisjoint(bm25.ids)
 
 
-def _misses_meaning(bm25: RankedList, listed: RankedList) -> bool:
-    """Whether BM25 matched one stray word, and not the clear favourite of a leg that can read."""
+def _misses_meaning(bm25: Ranking, listed: Ranking) -> bool:
+    """Whether BM25 matched one stray word, and not the clear favourite of another leg."""
     scores = (listed.scores or [])[:10]
     leads = len(scores) > 2 and scores[0] - scores[1] > 0.4 * (scores[0] - scores[-1])
-    can_read = listed.latin_query and listed.confidence.factor >= 1
-    return bm25.confidence.one_word and leads and can_read and listed.ids[0] not in bm25.ids
+    return bm25.one_word and leads and listed.ids[0] not in bm25.ids

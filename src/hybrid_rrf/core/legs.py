@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from itertools import chain
+from operator import neg
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.filters.tree import Filter, passes
-from hybrid_rrf.utils.arrays import Array
+from hybrid_rrf.utils.arrays import Array, as_vector
 
 _WIDENING = 4
 
@@ -29,58 +31,44 @@ class Request:
         if given is None:
             texts = getattr(self.bundle, "custom_embedding_strs", None)
             given = np.mean(list(map(embed, texts)), axis=0) if texts else embed(self.query)
-        return np.asarray(given, np.float32)
-
-
-@dataclass(frozen=True, slots=True)
-class Confidence:
-    """A factor on a leg's automatic weight."""
-
-    factor: float = 1.0
-    one_word: bool = False  # whether BM25's best hit holds only one of several query terms
+        return as_vector(given, "the query")
 
 
 @dataclass(slots=True)
 class Ranking:
-    """A leg's answer, best first. Text is loaded only for the hits that need it."""
+    """A leg's answer, best first. Its chunks are at hand, or a `source` gives them on demand."""
 
-    ids: Sequence[str | None]
-    # The chunks at some positions, with None for one that was deleted meanwhile.
-    load: Callable[[Sequence[int]], Sequence[Chunk | None]]
+    ids: Sequence[str]  # "" for a hit that has none
     scores: Sequence[float] | None = None  # higher is better
     score_kind: str | None = None
+    hits: Sequence[Chunk | None] = ()
+    source: "ChunkSource | None" = None  # legs that name the same one share each chunk and its id
     notes: Sequence[str] = ()
     # Whether the leg has held every hit to the filter, so that only returned ones are rechecked.
     filtered: bool = False
-    # Where the chunks come from. Legs that name the same store share each chunk and its id.
-    store: "ChunkSource | None" = None
     # Whether the store made up the ids, so that another leg may know the chunks by other ids.
     made_up_ids: bool = False
-    confidence: Confidence = Confidence()
+    # For the automatic weights: whether BM25's best hit holds only one of several query terms,
+    # and the weight that the leg has earned if its best hit holds a code or phrase exactly.
+    one_word: bool = False
+    boost: float = 1.0
 
     @classmethod
     def of(
         cls, chunks: Sequence[Chunk], scores: Sequence[float] | None = None, **more: Any
-    ) -> "Ranking":
+    ) -> Self:
         """A ranking of chunks that are already at hand."""
-        ids = [chunk.id for chunk in chunks]
-        return cls(ids, lambda positions: [chunks[i] for i in positions], scores, **more)
+        return cls([chunk.id or "" for chunk in chunks], scores, hits=chunks, **more)
 
     @classmethod
-    def stored(
-        cls, store: "ChunkSource", ids: Sequence[str], scores: Sequence[float] | None, **more: Any
-    ) -> "Ranking":
-        """A ranking of ids whose chunks a store gives on demand."""
-        return cls(ids, lambda at: store.fetch([ids[i] for i in at]), scores, store=store, **more)
+    def by_score(cls, ids: Iterable[str], scores: Iterable[float], kind: str, **more: Any) -> Self:
+        """Ids by falling score, and by rising id among equals."""
+        pairs = sorted(zip(map(neg, scores), ids, strict=True))
+        return cls([id_ for _, id_ in pairs], [-score for score, _ in pairs], kind, **more)
 
-    def chunks(self) -> Sequence[Chunk | None]:
-        """Every hit's chunk."""
-        return self.load(range(len(self.ids)))
-
-    def loaded(self) -> "Ranking":
-        """The same ranking, with every chunk fetched once."""
-        chunks = self.chunks()
-        return replace(self, load=lambda positions: [chunks[i] for i in positions])
+    def chunks(self, count: int | None = None) -> Sequence[Chunk | None]:
+        """The chunk of each hit, or of the first few. One that was deleted meanwhile is None."""
+        return self.source.fetch(self.ids[:count]) if self.source else self.hits[:count]
 
     def first(self, count: int) -> "Ranking":
         """The ranking down to a depth."""
@@ -90,16 +78,15 @@ class Ranking:
         """The ranking of the hits at these positions alone."""
         return replace(
             self,
-            ids=[self.ids[i] for i in positions],
-            load=lambda wanted: self.load([positions[i] for i in wanted]),
-            scores=None if self.scores is None else [self.scores[i] for i in positions],
+            ids=[self.ids[at] for at in positions],
+            scores=self.scores and [self.scores[at] for at in positions],
+            hits=self.hits and [self.hits[at] for at in positions],
         )
 
     def passing(self, where: Filter | None) -> "Ranking":
         """The hits that still exist and pass a filter."""
-        loaded = self.loaded()
-        kept = [at for at, c in enumerate(loaded.chunks()) if c and passes(where, c.fields)]
-        return replace(loaded.keep(kept), filtered=True)
+        kept = [at for at, c in enumerate(self.chunks()) if c and passes(where, c.fields)]
+        return replace(self.keep(kept), filtered=True)
 
 
 class ChunkSource(Protocol):
@@ -150,15 +137,11 @@ Restriction = Filter | StoreFilter | OpaqueFilter
 
 
 class Leg:
-    """One retriever under fusion: a search, and what restricts it."""
+    """One retriever under fusion. A subclass needs `search`, and may refine the rest."""
 
     name = "leg"
     owner: object = None  # the user's object that the leg calls, by which a hung one is known
-
-    @property
-    def owner_id(self) -> int:
-        """Equal for legs that call the same object."""
-        return id(self if self.owner is None else self.owner)
+    alters_hits = False  # whether it returns anything but what its `parts` found
 
     def search(self, request: Request) -> Ranking:
         """Return at least `request.depth` eligible hits if there are that many.
@@ -171,6 +154,47 @@ class Leg:
     def own_filters(self) -> Sequence[Restriction]:
         """What the user has restricted this leg to. It binds the other legs too."""
         return ()
+
+    def parts(self) -> Sequence["Leg"]:
+        """The legs to which a known wrapper hands its search, under the call's config."""
+        return ()
+
+    def leaves(self) -> list["Leg"]:
+        """The legs that do the searching, however deeply they are wrapped."""
+        return [leaf for part in self.parts() for leaf in part.leaves()] or [self]
+
+    def refresh(self) -> None:
+        """Take in other programs' writes now, if the leg can be behind them."""
+        for part in self.parts():
+            part.refresh()
+
+    def scan(self, names: Sequence[str] | None) -> Iterable[Chunk] | None:
+        """At least the chunks whose id or source is named, or all. None if it cannot tell."""
+        scans: list[Any] = [] if self.alters_hits else [part.scan(names) for part in self.parts()]
+        return chain(*scans) if scans and None not in scans else None
+
+    def runs_inline(self) -> bool:
+        """Whether a thread would cost a search more than it gains. If so, it never waits."""
+        return False
+
+    def for_batch(self, queries: Sequence[str]) -> "Leg":
+        """The leg, with the work that these queries can share already done."""
+        return self
+
+    @property
+    def owner_id(self) -> int:
+        """Equal for legs that call the same object."""
+        return id(self if self.owner is None else self.owner)
+
+
+class VectorStoreLeg(Leg):
+    """A leg over a user's vector store, of which a BM25 leg may hold a stale copy."""
+
+    store: Any
+
+    def get(self, ids: Sequence[str]) -> Iterable[Chunk]:
+        """The chunks that the store has now under these ids."""
+        raise NotImplementedError
 
 
 def widen(

@@ -27,15 +27,24 @@ _ADDED_KEYS = frozenset(
 _CHOSEN, _DERIVED, _MADE_UP, _MISSING = range(4)  # a pair keeps the id that comes first here
 _HASH_LENGTHS = frozenset({24, 32, 36})  # of the ids that may be random or derived
 
+_PAIRED = "Matched across legs by fingerprint, as their ids differ. assign_ids gives stable ones."
+_AMBIGUOUS = (
+    "Another leg returned this text without an id, and it fits several chunks, so that vote was "
+    "dropped. Give chunks ids, as assign_ids does."
+)
+_APART = (
+    "This looks like the same chunk as {!r} from another leg, but their ids do not say so and "
+    "their votes stay apart. Give both legs the same ids, or set id_key."
+)
+
 
 @dataclass(slots=True)
 class Identified:
-    """Each leg's hits under the ids by which they vote. A hit that may not vote has None."""
+    """Each leg's hits under the ids by which they vote. A hit that may not vote has ""."""
 
     rankings: dict[str, Ranking]
-    paired: set[str] = field(default_factory=set)  # ids that were matched by content
+    notes: dict[str, str] = field(default_factory=dict)  # by id
     unnamed: set[str] = field(default_factory=set)  # ids that are only fingerprints
-    ambiguous: set[str] = field(default_factory=set)  # ids that a dropped hit could have been
 
 
 @dataclass(eq=False)
@@ -45,29 +54,46 @@ class _Candidate:
     id: str
     origin: int
     chunk: Chunk
-    positions: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    hits: list[tuple[str, int]] = field(default_factory=list)  # each one's leg and position
+
+    @property
+    def legs(self) -> set[str]:
+        return {name for name, _ in self.hits}
 
 
 def identify(
     rankings: Mapping[str, Ranking], id_key: IdKey, keys: PlaceKeys, thorough: bool
 ) -> Identified:
     """Give every hit its stable id. Unless `thorough`, legs that share an id are not compared."""
-    if id_key is not None:
-        return Identified({name: _keyed(r, id_key, name) for name, r in rankings.items()})
-    if not (thorough or _may_pair(rankings)):
+    if id_key is None and not (thorough or _may_pair(rankings)):
         return Identified(dict(rankings))
-
-    loaded = {name: ranking.loaded() for name, ranking in rankings.items()}
-    ids = {name: list(ranking.ids) for name, ranking in loaded.items()}
-    found = Identified({})
+    ids = {name: list(ranking.ids) for name, ranking in rankings.items()}
+    loaded = {n: replace(r, ids=ids[n], hits=r.chunks(), source=None) for n, r in rankings.items()}
+    found = Identified(loaded)
+    if id_key is not None:
+        for name, ranking in loaded.items():
+            ranking.ids = [keyed_id(chunk, id_key, name) if chunk else "" for chunk in ranking.hits]
+        return found
     for candidates in _by_text(loaded, keys):
         for members in _linked(candidates, keys):
             for member, id_ in _settle(members, keys, found):
-                for name, positions in member.positions.items():
-                    for position in positions:
-                        ids[name][position] = id_
-    found.rankings = {name: replace(r, ids=ids[name], store=None) for name, r in loaded.items()}
+                for name, position in member.hits:
+                    ids[name][position] = id_
     return found
+
+
+def lookalikes(
+    chunks: Mapping[str, Chunk], rankings: Iterable[Ranking], keys: PlaceKeys
+) -> dict[str, str]:
+    """A note for each id that looks like the same chunk as another, if no leg tells them apart."""
+    by_text, notes, legs = defaultdict(list), {}, [set(ranking.ids) for ranking in rankings]
+    for id_, chunk in chunks.items():
+        by_text[chunk.text].append(id_)
+    for first, second in (pair for ids in by_text.values() for pair in combinations(ids, 2)):
+        are_apart = any(first in leg and second in leg for leg in legs)
+        if not are_apart and agree(chunks[first], chunks[second], keys):
+            notes[first], notes[second] = _APART.format(second), _APART.format(first)
+    return notes
 
 
 def agree(first: Chunk, second: Chunk, keys: PlaceKeys = DEFAULT_PLACE_KEYS) -> bool:
@@ -91,14 +117,8 @@ def keyed_id(chunk: Chunk, id_key: IdKey, leg: str) -> str:
     return str(value)
 
 
-def _keyed(ranking: Ranking, id_key: IdKey, leg: str) -> Ranking:
-    loaded = ranking.loaded()
-    ids = [keyed_id(chunk, id_key, leg) if chunk else None for chunk in loaded.chunks()]
-    return replace(loaded, ids=ids, store=None)
-
-
-def _origin(id_: str | None, ranking: Ranking) -> int:
-    if id_ is None:
+def _origin(id_: str, ranking: Ranking) -> int:
+    if not id_:
         return _MISSING
     if ranking.made_up_ids or is_random(id_):
         return _MADE_UP
@@ -110,9 +130,9 @@ def _may_pair(rankings: Mapping[str, Ranking]) -> bool:
     if not all(all(ranking.ids) for ranking in rankings.values()):
         return True
     return any(
-        ranking.made_up_ids or len(id_ or "") in _HASH_LENGTHS
+        ranking.made_up_ids or len(id_) in _HASH_LENGTHS
         for first, second in combinations(rankings.values(), 2)
-        if first.store is None or first.store is not second.store
+        if first.source is None or first.source is not second.source
         if first.made_up_ids or second.made_up_ids or set(first.ids).isdisjoint(second.ids)
         for ranking in (first, second)
         for id_ in ranking.ids
@@ -127,7 +147,7 @@ def _by_text(rankings: Mapping[str, Ranking], keys: PlaceKeys) -> Iterable[list[
             if chunk is not None:
                 key = id_ or fingerprint(chunk, keys)
                 new = _Candidate(key, _origin(id_, ranking), chunk)
-                texts[chunk.text].setdefault(key, new).positions[name].append(position)
+                texts[chunk.text].setdefault(key, new).hits.append((name, position))
     return (list(candidates.values()) for candidates in texts.values())
 
 
@@ -145,7 +165,7 @@ def _linked(candidates: list[_Candidate], keys: PlaceKeys) -> Iterable[list[_Can
 def _could_be(first: _Candidate, second: _Candidate, keys: PlaceKeys) -> bool:
     return (
         ((first.origin, second.origin) != (_CHOSEN, _CHOSEN) or _same_uuid(first.id, second.id))
-        and first.positions.keys().isdisjoint(second.positions)  # one leg tells them apart
+        and first.legs.isdisjoint(second.legs)  # one leg tells them apart
         and agree(first.chunk, second.chunk, keys)
     )
 
@@ -158,20 +178,20 @@ def _same_uuid(first: str, second: str) -> bool:
 
 def _settle(
     members: list[_Candidate], keys: PlaceKeys, found: Identified
-) -> list[tuple[_Candidate, str | None]]:
+) -> list[tuple[_Candidate, str]]:
     """The id under which each of a group's candidates votes."""
     if all(_could_be(*pair, keys) for pair in combinations(members, 2)):
         best = min(members, key=lambda member: (member.origin, member.id))
-        if len(members) > 1 or (best.origin == _MISSING and len(best.positions) > 1):
-            found.paired.add(best.id)
+        if len(members) > 1 or (best.origin == _MISSING and len(best.legs) > 1):
+            found.notes[best.id] = _PAIRED
         if best.origin == _MISSING:
             found.unnamed.add(best.id)
         return [(member, best.id) for member in members]
     named = {member.id for member in members if member.origin != _MISSING}
     if len(named) > 1 and len(named) < len(members):
         # The hit is one of the named ones, so as a result of its own it would be a duplicate.
-        found.ambiguous |= named
-        return [(member, member.id if member.id in named else None) for member in members]
+        found.notes |= dict.fromkeys(named, _AMBIGUOUS)
+        return [(member, member.id if member.id in named else "") for member in members]
     found.unnamed |= {member.id for member in members} - named
     return [(member, member.id) for member in members]
 

@@ -5,11 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
-from hybrid_rrf.core.capabilities import Local
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.fusion import AUTO_C, Fusion, RankedList, auto_weights, fuse_lists
+from hybrid_rrf.core.fusion import AUTO_C, Fusion, auto_weights, fuse_lists
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
-from hybrid_rrf.core.legs import Leg, OpaqueFilter, Restriction, StoreFilter
+from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Restriction, StoreFilter
 from hybrid_rrf.core.pairing import IdKey
 from hybrid_rrf.core.settings import (
     DEFAULT_C,
@@ -23,7 +22,6 @@ from hybrid_rrf.errors import FilterError
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import Filter, all_of, passes, pins
 
-Reranker = Callable[[str, Sequence[Chunk]], RankedList]
 StoreCheck = Callable[[Sequence[Chunk]], Sequence[bool]]
 _REMEDY = (
     "Move the filter to the hybrid retriever, where it binds every leg. "
@@ -36,6 +34,7 @@ class Options(FusionOptions):
     """Every argument of a retriever but its legs. Both framework classes inherit these."""
 
     filter: Any = None  # a dictionary or LlamaIndex's MetadataFilters
+    bound_filters: Sequence[Any] = ()  # those that `with_filter` added
     share_filters: bool = True
     require_filter: Sequence[str] = ()
     recheck: bool = True
@@ -60,6 +59,8 @@ class Plan:
         self.weights = self.settings.leg_weights(names)
         self.depths = self.settings.leg_depths(names)
         self.min_scores = self.settings.leg_min_scores(names)
+        self.reranks = options.rerank is not None and self.settings.rerank_weight > 0
+        self.filter = all_of(*map(parse_filter, [options.filter, *options.bound_filters]))
         self.active = {name: leg for name, leg in legs.items() if self.weights[name]}
 
     @property
@@ -76,10 +77,10 @@ class Plan:
             rule = f"sum(weight / ({self.c:.15g} + rank))"
         return f"{rule}, auto weights" if self.settings.auto else rule
 
-    def fuse(self, lists: Mapping[str, RankedList]) -> tuple[Fusion, list[str]]:
+    def fuse(self, query: str, lists: Mapping[str, Ranking]) -> tuple[Fusion, list[str]]:
         """Weigh the lists and fuse them. Also gives the notes on the weights."""
         legs = {name: listed for name, listed in lists.items() if name in self.legs}
-        weights, notes = auto_weights(legs) if self.settings.auto else (self.weights, [])
+        weights, notes = auto_weights(query, legs) if self.settings.auto else (self.weights, [])
         if len(legs) < len(lists):
             weights = weights | {RERANK: float(self.settings.rerank_weight)}
         return fuse_lists(lists, weights, self.c, self.settings.method), notes
@@ -94,9 +95,8 @@ class Plan:
         # Joint work would run outside each query's timeout.
         if self.options.timeout is None and len(queries) > 1:
             for name, leg in self.active.items():
-                if isinstance(leg, Local):
-                    with suppress(Exception):  # each query then meets the error, and reports it
-                        legs[name] = leg.for_batch(queries)
+                with suppress(Exception):  # each query then meets the error, and reports it
+                    legs[name] = leg.for_batch(queries)
         return legs
 
 
@@ -135,7 +135,7 @@ class Scope:
 
 def scope_of(plan: Plan, call_filter: Any = None) -> Scope:
     """Read the filters anew, since users change a retriever's filter between calls."""
-    common = all_of(parse_filter(plan.options.filter), parse_filter(call_filter))
+    common = all_of(plan.filter, parse_filter(call_filter))
     shared = plan.options.share_filters
     carried = {name: leg.own_filters() if shared else () for name, leg in plan.legs.items()}
     readable = {name: where for name, own in carried.items() if (where := written_filter(own))}

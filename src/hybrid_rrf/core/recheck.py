@@ -2,13 +2,12 @@
 
 import random
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
-from hybrid_rrf.core.capabilities import Copy, Record, offering
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.legs import Leg, Ranking, Remote
+from hybrid_rrf.core.legs import Leg, Ranking, Remote, VectorStoreLeg
 from hybrid_rrf.core.pairing import agree
 from hybrid_rrf.utils.introspection import memo
 
@@ -18,36 +17,52 @@ _STALE = "its copy of the store is out of date, so its hits were corrected. Buil
 _UNCHECKED = "its hits could not be checked against the store, which did not answer."
 
 
-def rechecks(
-    legs: Mapping[str, Leg], answers: Mapping[str, Ranking], failed: Collection[str]
-) -> dict[str, Callable[[], Ranking]]:
-    """For each leg that may be a copy of the one store beside it, how to check its answer."""
-    records = {name: found for name, leg in legs.items() if (found := offering(leg, Record))}
-    if len({id(record.store) for record in records.values()}) != 1:
-        return {}
-    name, record = next(iter(records.items()))
-    return {
-        leg: partial(_rechecked, ranking, copy, record, name not in failed)
-        for leg, ranking in answers.items()
-        if (copy := offering(legs[leg], Copy)) and any(ranking.ids)
-    }
+class BM25Leg(Leg):
+    """A user's BM25 retriever. It holds its chunks in memory, and so may be a stale copy."""
+
+    def __init__(self, retriever: Any) -> None:
+        self.retriever = retriever
+
+    def statistics(self) -> tuple[object, int]:
+        """What stands for these chunks, however often the retriever is copied, and their number."""
+        raise NotImplementedError
+
+    def chunk_at(self, row: int) -> Chunk:
+        """One of the chunks."""
+        raise NotImplementedError
+
+    def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
+        return map(self.chunk_at, range(self.statistics()[1]))
 
 
-def _rechecked(ranking: Ranking, copy: Copy, record: Record, store_answers: bool) -> Ranking:
-    known = memo(copy.statistics(), record.store)
-    if store_answers and not known.get("is copy") and time.monotonic() >= known.get("look at", 0):
-        known["is copy"] = _is_copy(copy, record)
-        known["look at"] = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-    if not known.get("is copy"):
-        return ranking
-    if not store_answers:
-        return replace(ranking, notes=[_UNCHECKED])
+def copy_in(leg: Leg) -> BM25Leg | None:
+    """The BM25 retriever whose hits a leg returns as they are, if there is just one."""
+    while len(parts := leg.parts()) == 1 and not leg.alters_hits:
+        leg = parts[0]
+    return leg if isinstance(leg, BM25Leg) else None
+
+
+def rechecked(ranking: Ranking, copy: BM25Leg, stores: Mapping[VectorStoreLeg, bool]) -> Ranking:
+    """A BM25 leg's hits, from the store that it copies. `stores` says which of them answered."""
+    for store, answered in stores.items():
+        known = memo(copy.statistics()[0], store.store)
+        if answered and not known.get("is copy") and time.monotonic() >= known.get("look at", 0):
+            known["is copy"] = _is_copy(copy, store)
+            known["look at"] = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        if known.get("is copy"):
+            return _from_store(ranking, store) if answered else replace(ranking, notes=[_UNCHECKED])
+    return ranking
+
+
+def _from_store(ranking: Ranking, store: VectorStoreLeg) -> Ranking:
     notes: list[str] = []
 
     def current(ids: Sequence[str]) -> Iterator[Chunk]:
-        stored = {chunk.id: chunk for chunk in record.look_up(ids)}
+        stored = {chunk.id: chunk for chunk in store.get(ids)}
         positions = {id_: at for at, id_ in enumerate(ranking.ids)}
-        for id_, copied in zip(ids, ranking.load([positions[id_] for id_ in ids]), strict=True):
+        for id_, copied in zip(
+            ids, ranking.keep([positions[i] for i in ids]).chunks(), strict=True
+        ):
             chunk = stored.get(id_)
             if chunk and copied and agree(chunk, copied) and _keys(copied) <= _keys(chunk):
                 yield replace(chunk, node=chunk.node or copied.node)
@@ -57,16 +72,11 @@ def _rechecked(ranking: Ranking, copy: Copy, record: Record, store_answers: bool
                 yield chunk
 
     source = Remote(current)
-
-    def load(positions: Sequence[int]) -> list[Chunk | None]:
-        ids = [ranking.ids[at] for at in positions]
-        checked = iter(source.fetch([id_ for id_ in ids if id_]))
-        return [
-            next(checked) if id_ else ranking.load([at])[0]
-            for at, id_ in zip(positions, ids, strict=True)
-        ]
-
-    return replace(ranking, load=load, store=source, notes=notes)
+    if all(ranking.ids):
+        return replace(ranking, hits=(), source=source, notes=notes)
+    checked = iter(source.fetch([id_ for id_ in ranking.ids if id_]))
+    hits = [next(checked) if hit and hit.id else hit for hit in ranking.hits]
+    return replace(replace(ranking, hits=hits).passing(None), notes=notes, filtered=False)
 
 
 def _keys(chunk: Chunk) -> set[str]:
@@ -74,11 +84,11 @@ def _keys(chunk: Chunk) -> set[str]:
     return {key for key, value in chunk.metadata.items() if str(value) not in ("None", "nan")}
 
 
-def _is_copy(copy: Copy, record: Record) -> bool:
-    size = copy.size()
+def _is_copy(copy: BM25Leg, store: VectorStoreLeg) -> bool:
+    size = copy.statistics()[1]
     sample = list(map(copy.chunk_at, random.Random(0).sample(range(size), min(size, _SAMPLE))))
     try:
-        texts = {c.id: c.text for c in record.look_up([c.id for c in sample if c.id])}
+        texts = {c.id: c.text for c in store.get([c.id for c in sample if c.id])}
     except OSError:  # the store is down, which settles nothing
         raise
     except Exception:  # many stores cannot look up ids, or not ids of this form

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from hybrid_rrf.core.capabilities import Scans, offering
 from hybrid_rrf.core.chunks import Metadata
 from hybrid_rrf.core.pairing import keyed_id
 from hybrid_rrf.core.plan import Plan
@@ -63,10 +62,9 @@ def _look_up(plan: Plan, runs: Sequence[QueryRun]) -> tuple[Stored, bool]:
     stored: Stored = defaultdict(list)
     complete, id_key = True, plan.options.id_key
     for name, leg in plan.active.items():
-        scanning = offering(leg, Scans)
         # Ids and whole sources can be looked up. Only what is still not found takes a full scan.
         for names in sorted(wanted - passages.keys()), None:
-            chunks = scanning and scanning.scan(names) if wanted else ()
+            chunks = leg.scan(names) if wanted else ()
             complete &= chunks is not None
             for chunk in chunks or ():
                 source = str(plan.options.place_keys.source_of(chunk.fields))

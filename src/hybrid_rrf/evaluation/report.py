@@ -71,7 +71,7 @@ class Report:
     def __init__(self, plan: Plan, runs: list[QueryRun], k: int, about: dict[str, str]) -> None:
         self.plan, self.runs, self.k, self.about = plan, runs, k, about
         self.legs = list(plan.active)
-        self.reranked = plan.options.rerank is not None and plan.settings.rerank_weight > 0
+        self.reranked = plan.reranks
         kinds = np.array([run.query.type for run in runs])
         self.types = {str(kind): np.flatnonzero(kinds == kind) for kind in np.unique(kinds)}
         self.types[ALL] = np.arange(len(runs))
@@ -146,7 +146,7 @@ class Report:
         fusion = run.result.fusion
         if system == BEFORE_RERANK:
             legs = {name: listed for name, listed in fusion.lists.items() if name != RERANK}
-            return self.plan.fuse(legs)[0].order
+            return self.plan.fuse(run.result.query, legs)[0].order
         return fusion.order if system == FUSED else run.result.legs.get(system, [])
 
     def _latency(self, at: Iterable[int]) -> dict[str, dict[str, float]]:

@@ -133,7 +133,7 @@ def _ndcg(report: Report, settings: Settings) -> Array:
             name: listed.first(max(plan.depths.get(name, settings.rerank_depth), report.k))
             for name, listed in run.result.fusion.lists.items()
         }
-        lists.append(run.as_labels(plan.fuse(cut)[0].order[: report.k]))
+        lists.append(run.as_labels(plan.fuse(run.result.query, cut)[0].order[: report.k]))
     return report.judge.ndcg(lists)
 
 

@@ -12,6 +12,7 @@ from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.chunks import Chunk, encodable
 from hybrid_rrf.core.identity import PlaceKeys
 from hybrid_rrf.core.legs import Leg
+from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.core.plan import Options, Plan
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.errors import FilterError, StoreError, require
@@ -23,7 +24,6 @@ from hybrid_rrf.index.embedding.model_check import ModelCheck
 from hybrid_rrf.index.legs import LexicalLeg, SemanticLeg
 from hybrid_rrf.index.records import checked
 from hybrid_rrf.index.replacement import FormerIds, Replacement
-from hybrid_rrf.index.searched_text import searched_text
 from hybrid_rrf.index.stores.folder.store import LocalStore
 from hybrid_rrf.index.stores.memory.store import MemoryStore
 from hybrid_rrf.index.stores.mirror import MirrorStore
@@ -259,7 +259,7 @@ class HybridIndex:
 
         self._store, self._embedder, self.settings = store, embedder, settings
         self._former_ids = FormerIds(store, settings.place_keys)
-        self.legs: dict[str, Leg] = {"lexical": LexicalLeg(store, settings.search_metadata)}
+        self.legs: dict[str, Leg] = {"lexical": LexicalLeg(store)}
         if embedder:
             self.legs["semantic"] = SemanticLeg(store, embedder, self._model_check)
         self.plan = Plan(self.legs, Options(place_keys=settings.place_keys))

@@ -12,11 +12,10 @@ from hybrid_rrf.core.concurrency import giving_way
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys, to_new_chunk, with_ids
 from hybrid_rrf.core.nodes import node_fields
 from hybrid_rrf.filters.tree import typed
-from hybrid_rrf.utils.arrays import Array
+from hybrid_rrf.utils.arrays import VECTOR_TYPE, Array, as_vector
 
 MAX_TEXT_LENGTH = 10_000_000
 MAX_METADATA_NESTING = 64
-VECTOR_TYPE = np.dtype("<f4")
 
 _FIRST_BLOCK_ROWS, _BLOCK_BYTES = 64, 40_000_000
 _JSON_SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -89,28 +88,6 @@ def checked(
                 "its own id, or none, and one is derived. Nothing was written."
             )
     return list(chunks.values())
-
-
-def as_vector(values: Any, owner: str) -> Array:
-    """A finite float32 vector, or an error that names whose it is."""
-    try:
-        vector = np.asarray(values, VECTOR_TYPE)
-    except (TypeError, ValueError):
-        vector = np.zeros(0, VECTOR_TYPE)
-    if vector.ndim != 1 or not len(vector):
-        raise ValueError(f"The vector of {owner} is not a flat list of numbers: {values!r:.80}.")
-    if not np.isfinite(vector).all():
-        raise ValueError(f"The vector of {owner} holds NaN or infinity. Check the embedding model.")
-    return vector
-
-
-def check_dimension(size: int, expected: int | None, owner: str) -> None:
-    """Refuse a vector that cannot be compared with the others."""
-    if expected is not None and size != expected:
-        raise ValueError(
-            f"The vector of {owner} has {size} dimensions, but the index's have {expected}. "
-            "Use the embedding model that the index was built with."
-        )
 
 
 def _storable(chunk: Chunk, position: int, staging: Staging, store: object) -> Chunk:

@@ -1,6 +1,7 @@
 """LangChain's wrappers, changed so that a later filter cannot lift an earlier one.
 
-In LangChain's own, a call's argument takes the place of a bound one of the same name.
+In LangChain's own, a call's argument takes the place of a bound one of the same name, as it would
+after `retriever.with_retry().bind(filter=...)`.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,6 @@ from typing import Any
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableSerializable
 from langchain_core.runnables.configurable import RunnableConfigurableFields
 
-from hybrid_rrf.adapters.langchain_wrapped import narrowed
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import all_of, conjuncts, keys_of, pins
 
@@ -57,7 +57,7 @@ class FilterBinding(RunnableBinding[str, Any]):
             return super().__getattr__(name)
         if configured or not hasattr(type(self.bound), "plan"):
             raise AttributeError(f"Behind this wrapper, {name} would lose the filter. Use invoke.")
-        return getattr(narrowed(self.bound, where), name)
+        return getattr(self.bound.bind(filter=where), name)
 
     @classmethod
     def lc_id(cls) -> list[str]:

@@ -9,7 +9,7 @@ from langchain_core.documents import Document
 from langchain_core.indexing import DeleteResponse, DocumentIndex, UpsertResponse
 from langchain_core.vectorstores import VectorStore
 
-from hybrid_rrf.adapters.langchain_any import to_documents
+from hybrid_rrf.adapters.langchain.runnables import to_documents
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.identity import to_new_chunk, with_ids
 from hybrid_rrf.index.hybrid_index import HybridIndex

@@ -10,8 +10,8 @@ from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 from pydantic import ConfigDict, Field
 
-from hybrid_rrf.adapters.langchain_any import to_documents
-from hybrid_rrf.adapters.rank_bm25 import RankBM25Leg
+from hybrid_rrf.adapters.bm25 import RankBM25Leg
+from hybrid_rrf.adapters.langchain.runnables import to_documents
 from hybrid_rrf.core.legs import Request
 from hybrid_rrf.errors import require
 from hybrid_rrf.lexical.analysis import MARKS, Analyzer

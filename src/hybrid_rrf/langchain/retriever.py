@@ -8,26 +8,32 @@ from typing import Any, NamedTuple, Self
 
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables import RunnableConfig, RunnableSerializable, ensure_config
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableSerializable, ensure_config
 from langchain_core.runnables.config import get_config_list, set_config_context
 from langchain_core.runnables.utils import ConfigurableFieldSpec, get_unique_config_specs
 from pydantic import ConfigDict, PrivateAttr
 
-from hybrid_rrf.adapters.langchain_any import to_documents
-from hybrid_rrf.adapters.langchain_runs import search_as_run
+from hybrid_rrf.adapters.langchain.runnables import (
+    ASYNC_SEARCH,
+    SEARCH,
+    search_as_run,
+    to_documents,
+)
 from hybrid_rrf.core import pipeline
-from hybrid_rrf.core.capabilities import runs_inline
 from hybrid_rrf.core.concurrency import holding, off_loop
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.plan import Options
 from hybrid_rrf.filters.syntax import parse_filter
-from hybrid_rrf.filters.tree import Filter, all_of, verdict
+from hybrid_rrf.filters.tree import Filter, all_of
 from hybrid_rrf.langchain import serialization
-from hybrid_rrf.langchain.binding import ConfigurableRetriever, by_binding, in_binding
+from hybrid_rrf.langchain.binding import (
+    ConfigurableRetriever,
+    FilterBinding,
+    by_binding,
+    in_binding,
+)
 from hybrid_rrf.retriever import MOST_SEARCHES, AdaptedLegs, HybridRetriever, split_options
-from hybrid_rrf.utils.introspection import is_stock, parameters
-
-_SEARCH, _ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
+from hybrid_rrf.utils.introspection import parameters
 
 
 class _Call(NamedTuple):
@@ -88,7 +94,11 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         """Index documents in memory, and search them lexically and semantically."""
         return cls._from_chunks(documents, embedding, settings)
 
-    bind = by_binding("bind")
+    def bind(self, **arguments: Any) -> Runnable[str, list[Document]]:
+        """With a filter alone, this is `with_filter`."""
+        bound = self.with_filter(arguments.pop("filter")) if "filter" in arguments else self
+        return FilterBinding(bound=bound, kwargs=arguments) if arguments else bound
+
     with_config = by_binding("with_config")
     with_listeners = by_binding("with_listeners")
     with_alisteners = by_binding("with_alisteners")
@@ -103,14 +113,14 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
     def invoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[Document]:
-        with self._calling(config, kwargs, _SEARCH) as declared:
+        with self._calling(config, kwargs, SEARCH) as declared:
             return self._held_to_call(super().invoke(input, config, **declared))
 
     async def ainvoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[Document]:
         async with self._turn():  # before LangChain's own set-up, which also takes time
-            with self._calling(config, kwargs, _ASYNC_SEARCH) as declared:
+            with self._calling(config, kwargs, ASYNC_SEARCH) as declared:
                 return self._held_to_call(await super().ainvoke(input, config, **declared))
 
     def batch(self, inputs: list[str], config: Any = None, **kwargs: Any) -> list[list[Document]]:
@@ -148,10 +158,10 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
     async def _aget_relevant_documents(
         self, query: str, *, run_manager: Any = None, **arguments: Any
     ) -> list[Document]:
-        if not is_stock(self, __name__, _ASYNC_SEARCH):
+        if self._overrides(ASYNC_SEARCH):
             return await off_loop(partial(self._answer, query, run_manager.get_sync(), **arguments))
         # A subclass that changes only the sync search has that change here too.
-        search, declared = self._get_relevant_documents, self._declared(arguments, _SEARCH)
+        search, declared = self._get_relevant_documents, self._declared(arguments, SEARCH)
         declared |= {"run_manager": run_manager.get_sync()} if run_manager else {}
         return await off_loop(partial(search, query, **declared))
 
@@ -180,17 +190,8 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
             return to_documents(context.run(search, plan, query, k, filter))
 
     def _held_to_call(self, documents: list[Document]) -> list[Document]:
-        """A subclass may answer from a cache, or on a thread that has not the call's context."""
-        where = self._current_call().filter
-        if where is None or is_stock(self, __name__, _SEARCH, _ASYNC_SEARCH):
-            return documents
-        return [
-            document
-            for document in documents
-            if where.matches(document.metadata)
-            # Documents that the subclass made itself need not have the filter's keys.
-            or ("rrf_id" not in document.metadata and verdict(where, document.metadata) is None)
-        ]
+        is_ours = not self._overrides(SEARCH, ASYNC_SEARCH)
+        return documents if is_ours else self._held_to(self._current_call().filter, documents)
 
     def _options(self) -> Options:
         """The options as they are now, narrowed by the call that is under way."""
@@ -209,9 +210,13 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
 
     def _batch_configs(self, config: Any, count: int) -> list[RunnableConfig]:
         """If nothing waits, a second thread would only fight the first for the GIL."""
-        waits = self.rerank is not None or not all(map(runs_inline, self._legs().values()))
+        legs = self._legs().values()
+        waits = self.rerank is not None or not all(leg.runs_inline() for leg in legs)
         limit = RunnableConfig(max_concurrency=MOST_SEARCHES if waits else 1)
         return [limit | one for one in get_config_list(config, count)]
+
+    def _overrides(self, *methods: str) -> bool:
+        return any(getattr(type(self), m) is not getattr(HybridRRFRetriever, m) for m in methods)
 
     def _current_call(self) -> _Call:
         call = _call.get(None)
@@ -236,8 +241,7 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
 
     def _declared(self, arguments: Mapping[str, Any], method: str) -> dict[str, Any]:
         """`k` and `filter` hold without being passed, so only a subclass that asks gets them."""
-        is_ours = is_stock(self, __name__, _SEARCH, _ASYNC_SEARCH)
-        declared = {} if is_ours else parameters(self, method)
+        declared = parameters(self, method) if self._overrides(SEARCH, ASYNC_SEARCH) else {}
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
         return {
             name: value

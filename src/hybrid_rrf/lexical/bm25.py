@@ -7,15 +7,16 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import giving_way
 from hybrid_rrf.core.legs import Ranking, Request
-from hybrid_rrf.lexical.analysis import MARKS, Analyzer, Query, words_of
+from hybrid_rrf.core.nodes import searched_text
+from hybrid_rrf.lexical.analysis import MARKS, Analyzer, words_of
 from hybrid_rrf.lexical.postings import Postings, Segment, Vocabulary, runs
 from hybrid_rrf.utils.arrays import Array
 
@@ -117,14 +118,14 @@ class BM25:
         self, terms: Sequence[str], depth: int, eligible: Array | None
     ) -> tuple[Array, Array, dict[str, Array]]:
         """Rows among which are the `depth` best, their scores, and the rows of each term found."""
-        scores, holders = np.zeros(len(self._alive), np.float32), {}
+        scores, found_in = np.zeros(len(self._alive), np.float32), {}
         for term, repeats in Counter(terms).items():
             if found := self._scored.get(term) or self._score(term):
-                holders[term], term_scores = found
+                found_in[term], term_scores = found
                 np.add.at(scores, found[0], term_scores if repeats == 1 else repeats * term_scores)
-        high = scores >= _floor(scores, holders.values(), depth, eligible)
+        high = scores >= _floor(scores, found_in.values(), depth, eligible)
         [best] = (high if eligible is None else high & eligible).nonzero()
-        return best, scores[best], holders
+        return best, scores[best], found_in
 
     def _score(self, term: str) -> tuple[Array, Array] | None:
         """The rows that hold a term, and what it adds to each one's score."""
@@ -141,9 +142,9 @@ class BM25:
         return scored
 
 
-def _floor(scores: Array, holders: Iterable[Array], depth: int, eligible: Array | None) -> float:
+def _floor(scores: Array, found_in: Iterable[Array], depth: int, eligible: Array | None) -> float:
     """A score that the best eligible rows all reach, found cheaply among those of a rare term."""
-    for rows in sorted(holders, key=len):
+    for rows in sorted(found_in, key=len):
         if len(rows) >= depth and eligible is not None:
             rows = rows[eligible[rows]]
         if len(rows) >= depth:
@@ -152,16 +153,20 @@ def _floor(scores: Array, holders: Iterable[Array], depth: int, eligible: Array 
 
 
 def exact_first(
-    search: Callable[[Request], Ranking],
-    query: Query,
+    bm25: Callable[[Sequence[str], Request], Ranking],
+    analyzer: Analyzer,
     request: Request,
-    text_of: Callable[[Chunk], str] = lambda chunk: chunk.text,
+    search_metadata: Sequence[str] = (),
 ) -> Ranking:
-    """Run a BM25 search. For each phrase or code that it holds, a hit gains up to the top score."""
+    """Run a BM25 search. For each phrase or code that it holds, a hit gains up to the top score.
+
+    Postings hold no positions, so the order of the parts is checked in the best hits' text.
+    """
+    query = analyzer.query(request.query)
+    search = partial(bm25, query.terms)
 
     def gains_in(ranking: Ranking, hits: int) -> list[float]:
-        chunks = ranking.load(range(min(hits, len(ranking.ids))))
-        texts = [text_of(chunk) if chunk else "" for chunk in chunks]
+        texts = [searched_text(c, search_metadata) if c else "" for c in ranking.chunks(hits)]
         return [sum(e.importance for e in query.exact if e.is_in(text)) for text in texts]
 
     if not query.exact:

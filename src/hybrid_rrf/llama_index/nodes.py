@@ -1,13 +1,12 @@
 """Hits as LlamaIndex nodes."""
 
-from functools import cache
 from typing import Any
 
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
-from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle, TextNode
+from llama_index.core.schema import NodeWithScore, QueryBundle
 
-from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk, revised_node
-from hybrid_rrf.core.nodes import live_object
+from hybrid_rrf.adapters.llama_index.retrievers import stored_node
+from hybrid_rrf.core.chunks import ANNOTATION_KEYS
 from hybrid_rrf.core.results import NOTICE, Hit
 
 _HIDDEN_FROM_MODEL = [key for key in ANNOTATION_KEYS if key != "rrf_notice"]
@@ -22,26 +21,6 @@ def to_node(hit: Hit) -> NodeWithScore:
     ):
         excluded += [key for key in keys if key not in excluded]
     return NodeWithScore(node=node, score=hit.score)
-
-
-def stored_node(chunk: Chunk) -> BaseNode:
-    """A chunk as the node that it was, or else as a `TextNode`."""
-    node: BaseNode
-    if chunk.node is None:
-        node = TextNode(id_=chunk.id, text=chunk.text, metadata=chunk.metadata)
-    elif not isinstance(chunk.node, dict):
-        node = revised_node(chunk.node, chunk.id, chunk.text, chunk.metadata)
-    else:
-        fields: dict[str, Any] = chunk.node | {"id_": chunk.id, "metadata": chunk.metadata}
-        kind = _node_class(fields.pop("python_class", None), fields.pop("class_name", None))
-        if "text" in kind.model_fields:
-            node = kind.from_dict(fields, text=chunk.text)
-        else:
-            node = kind.from_dict(fields)
-            node.set_content(chunk.text)
-        if (target := live_object(fields)) is not None:
-            node = node.model_copy(update={"obj": target})
-    return node
 
 
 def annotated_like(hit: NodeWithScore, node: NodeWithScore) -> NodeWithScore:
@@ -62,13 +41,3 @@ class KeepNotice(BaseNodePostprocessor):
 def _annotated(node: NodeWithScore, annotation: dict[str, Any], score: Any) -> NodeWithScore:
     metadata = node.metadata | annotation
     return to_node(Hit(node.node_id, node.get_content(), metadata, node.node, score=score))
-
-
-@cache
-def _node_class(python_name: str | None, stored_name: str | None) -> Any:
-    """Look among the classes that are loaded: stored data never makes us import anything."""
-    classes: list[type] = [BaseNode]
-    for known in classes:
-        classes += known.__subclasses__()
-    by_name = {kind.__qualname__: kind for kind in reversed(classes)}
-    return by_name.get(python_name or "") or by_name.get(stored_name or "") or TextNode

@@ -11,7 +11,7 @@ from llama_index.core.instrumentation.span_handlers import NullSpanHandler
 from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle
 from llama_index_instrumentation import get_dispatcher
 
-from hybrid_rrf.adapters.llama_any import LlamaIndexLeg
+from hybrid_rrf.adapters.llama_index.retrievers import LlamaIndexLeg
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.chunks import to_chunk
 from hybrid_rrf.core.concurrency import off_loop
@@ -19,7 +19,7 @@ from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.plan import OPTION_NAMES, scope_of
 from hybrid_rrf.llama_index.nodes import annotated_like, to_node
 from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
-from hybrid_rrf.utils.introspection import is_stock
+from hybrid_rrf.utils.introspection import definer
 
 _REMOTE_DEFAULT = "text-embedding-ada-002"
 _dispatcher = get_dispatcher(__name__)
@@ -100,9 +100,8 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         # A subclass that changes only the sync search has that change here too.
-        only_sync = is_stock(self, __name__, "_aretrieve") and not is_stock(
-            self, __name__, "_retrieve"
-        )
+        only_sync = definer(self, "_aretrieve") is HybridRRFRetriever
+        only_sync &= definer(self, "_retrieve") is not HybridRRFRetriever
         return await off_loop(partial(self._retrieve if only_sync else self._answer, query_bundle))
 
     def _answer(self, bundle: QueryBundle) -> list[NodeWithScore]:
@@ -114,13 +113,13 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
     def _handle_recursive_retrieval(
         self, query_bundle: QueryBundle, nodes: list[NodeWithScore]
     ) -> list[NodeWithScore]:
-        resolve = super()._handle_recursive_retrieval
+        resolve, nodes = super()._handle_recursive_retrieval, self._held_to(None, nodes)
         return self._held_to_filter([(node, resolve(query_bundle, [node])) for node in nodes])
 
     async def _ahandle_recursive_retrieval(
         self, query_bundle: QueryBundle, nodes: list[NodeWithScore]
     ) -> list[NodeWithScore]:
-        resolve = super()._ahandle_recursive_retrieval
+        resolve, nodes = super()._ahandle_recursive_retrieval, self._held_to(None, nodes)
         resolved = [(node, await resolve(query_bundle, [node])) for node in nodes]
         if all(len(found) == 1 and found[0] is node for node, found in resolved):
             return nodes

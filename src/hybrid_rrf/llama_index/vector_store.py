@@ -15,6 +15,7 @@ from llama_index.core.vector_stores.types import (
     VectorStoreQueryResult,
 )
 
+from hybrid_rrf.adapters.llama_index.retrievers import stored_node
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.concurrency import off_loop
 from hybrid_rrf.core.plan import Plan
@@ -22,10 +23,9 @@ from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import all_of
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.legs import SemanticLeg
-from hybrid_rrf.index.records import as_vector
-from hybrid_rrf.llama_index.nodes import stored_node, to_node
+from hybrid_rrf.llama_index.nodes import to_node
 from hybrid_rrf.retriever import HybridRetriever
-from hybrid_rrf.utils.arrays import unit
+from hybrid_rrf.utils.arrays import as_vector, unit
 
 _HYBRID_MODES, _LEXICAL_MODES = ("default", "hybrid", "semantic_hybrid"), ("text_search", "sparse")
 # Cosines to our own vector for a query: the same model's, and that of the query's mean with

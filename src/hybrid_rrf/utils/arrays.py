@@ -1,4 +1,4 @@
-"""Small helpers for NumPy arrays and long sequences."""
+"""Small helpers for vectors, NumPy arrays and long sequences."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 T = TypeVar("T")
 Array = NDArray[Any]
+VECTOR_TYPE = np.dtype("<f4")
 
 
 def pages(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -26,7 +27,28 @@ def unit(vectors: Array) -> Array:
 
 
 def leaders(scores: Array, count: int) -> Array:
-    """The positions of the `count` best scores and of any tied with the last, best first."""
+    """The positions of the `count` best scores and of any tied with the last."""
     least = np.partition(scores, -count)[-count] if len(scores) > count else -np.inf
-    [kept] = (scores >= least).nonzero()
-    return kept[(-scores[kept]).argsort(kind="stable")]
+    return (scores >= least).nonzero()[0]
+
+
+def as_vector(values: Any, owner: str) -> Array:
+    """A finite float32 vector, or an error that names whose it is."""
+    try:
+        vector = np.asarray(values, VECTOR_TYPE)
+    except (TypeError, ValueError):
+        vector = np.zeros(0, VECTOR_TYPE)
+    if vector.ndim != 1 or not len(vector):
+        raise ValueError(f"The vector of {owner} is not a flat list of numbers: {values!r:.80}.")
+    if not np.isfinite(vector).all():
+        raise ValueError(f"The vector of {owner} holds NaN or infinity. Check the embedding model.")
+    return vector
+
+
+def check_dimension(size: int, expected: int | None, owner: str) -> None:
+    """Refuse a vector that cannot be compared with the others."""
+    if expected is not None and size != expected:
+        raise ValueError(
+            f"The vector of {owner} has {size} dimensions, but the index's have {expected}. "
+            "Use the embedding model that the index was built with."
+        )

@@ -5,7 +5,7 @@ import inspect
 import sys
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -20,16 +20,30 @@ def is_a(thing: object, module: str, name: str) -> bool:
     return kind is not None and isinstance(thing, kind)
 
 
-def is_stock(thing: Any, module: str, *methods: str) -> bool:
-    """Whether these methods are still the library's own. We only bypass code that we know."""
-    found = (_method(thing, name) for name in methods)
-    return all(getattr(method, "__module__", "").startswith(module) for method in found)
+def listed_class(thing: Any, listed: Container[str], methods: Collection[str] = ()) -> str | None:
+    """The full name of a thing's listed class, unless a subclass overrides one of the methods."""
+    kinds = type(thing).__mro__
+    for kind in kinds:
+        if (name := f"{kind.__module__}.{kind.__name__}") in listed:
+            added = [vars(other) for other in kinds if other not in kind.__mro__]
+            return name if all(space.keys().isdisjoint(methods) for space in added) else None
+    return None
+
+
+def definer(thing: Any, method: str) -> Any:
+    """The class that gives a thing a method, or the thing itself if it was patched, or None."""
+    holders = (thing, *type(thing).__mro__)
+    return next((one for one in holders if method in getattr(one, "__dict__", ())), None)
 
 
 def parameters(thing: Any, method: str) -> Mapping[str, inspect.Parameter]:
     """The parameters that a method declares."""
-    function = _method(thing, method)
-    return _parameters(function) if callable(function) else {}
+    # From the class, since LangChain's wrappers pass other names on to what they wrap.
+    function = getattr(type(thing), method, None)
+    return _signature(function).parameters if callable(function) else {}
+
+
+_signature = lru_cache(256)(inspect.signature)
 
 
 def altered(retriever: Any, /, **changes: Any) -> Any:
@@ -46,18 +60,8 @@ def altered(retriever: Any, /, **changes: Any) -> Any:
 def state_of(thing: Any) -> dict[str, Any]:
     """An object's attributes, with those that pydantic keeps apart."""
     state: dict[str, Any] = getattr(thing, "__dict__", {})
-    private: dict[str, Any] | None = getattr(thing, "__pydantic_private__", None)
-    return state | private if private else state
-
-
-@lru_cache(256)
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(function).parameters
-
-
-def _method(thing: Any, name: str) -> Any:
-    """Not `getattr`, which LangChain's wrappers pass on to what they wrap."""
-    return getattr(thing, "__dict__", {}).get(name) or getattr(type(thing), name, None)
+    is_model = hasattr(type(thing), "__pydantic_private__")
+    return state | (thing.__pydantic_private__ or {}) if is_model else state
 
 
 def memo(*owners: object) -> dict[str, Any]:

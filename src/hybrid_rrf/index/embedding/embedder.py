@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
-from hybrid_rrf.index.records import VECTOR_TYPE, Staging, as_vector, check_dimension
-from hybrid_rrf.index.searched_text import searched_text
+from hybrid_rrf.index.records import Staging
 from hybrid_rrf.index.stores.protocol import IndexSettings
-from hybrid_rrf.utils.arrays import Array, pages
+from hybrid_rrf.utils.arrays import VECTOR_TYPE, Array, as_vector, check_dimension, pages
 
 # The name under which an index remembers a model that it can load again by itself.
 LOCAL_PREFIX = "fastembed:"

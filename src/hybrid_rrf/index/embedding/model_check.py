@@ -8,8 +8,8 @@ import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import ForkSafeLock
+from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.index.embedding.embedder import Embedder
-from hybrid_rrf.index.searched_text import searched_text
 from hybrid_rrf.index.stores.protocol import Store
 from hybrid_rrf.utils.arrays import Array, unit
 
@@ -26,17 +26,17 @@ class ModelCheck:
     def __init__(self, store: Store, enabled: bool) -> None:
         self._store, self.enabled = store, enabled
         self._lock = ForkSafeLock()
-        self._stored_checked = self._given_checked = False
+        self.has_passed = self._given_checked = False
 
     def check_stored(self, embedder: Embedder) -> None:
         """Raise unless the embedder made the stored vectors. An empty store proves nothing."""
-        if self._stored_checked or not (self.enabled or embedder.unprefixed):
+        if self.has_passed or not (self.enabled or embedder.unprefixed):
             return
         with self._lock:
-            if not self._stored_checked:
+            if not self.has_passed:
                 chunks = _first_chunks(self._store)
                 self._require(embedder, _sample(chunks), "the stored vectors")
-                self._stored_checked = bool(chunks)
+                self.has_passed = bool(chunks)
 
     def check_write(self, embedder: Embedder, chunks: Sequence[Chunk]) -> None:
         """Raise unless the embedder made the stored vectors, and those that come with chunks."""
@@ -53,10 +53,10 @@ class ModelCheck:
 
     def written(self) -> None:
         """Note that the store holds checked vectors now, which spares the first query a check."""
-        self._stored_checked = True
+        self.has_passed = True
 
     def _require(self, embedder: Embedder, chunks: Sequence[Chunk], vectors: str) -> None:
-        if chunks and not self._stored_checked:
+        if chunks and not self.has_passed:
             _follow_prefixes(embedder, chunks)
         if not (chunks and self.enabled) or _reproduces(embedder, chunks):
             return

@@ -9,7 +9,7 @@ import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.backends.search import nearest_eligible
@@ -20,12 +20,11 @@ from hybrid_rrf.core.nodes import node_fields
 from hybrid_rrf.core.settings import is_number
 from hybrid_rrf.errors import StoreError
 from hybrid_rrf.filters.tree import NOTHING, Filter, passes, typed
-from hybrid_rrf.index.records import check_dimension
 from hybrid_rrf.index.stores.memory.masks import Mask
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot
 from hybrid_rrf.index.stores.memory.store import MemoryStore
-from hybrid_rrf.index.stores.protocol import IndexSettings, Replacing
-from hybrid_rrf.utils.arrays import Array
+from hybrid_rrf.index.stores.protocol import IndexSettings, Replacing, Store
+from hybrid_rrf.utils.arrays import Array, check_dimension
 
 # By default the mirror may be 5 s old, or 20 times the time that catching up takes.
 _LEAST_STALENESS, _STALENESS_PER_READ = 5.0, 20
@@ -34,7 +33,7 @@ _QUICK_READ = 0.05  # seconds; a query does not mind waiting this long to see a 
 _SMALL_STORE, _MOST_TO_SCORE, _OVERFETCH_SHARE = 2000, 1000, 0.1
 
 
-class MirrorStore:
+class MirrorStore(Store):
     """Keeps a lexical mirror of the database no older than `max_staleness` seconds."""
 
     def __init__(self, backend: Backend, max_staleness: float | None) -> None:
@@ -49,9 +48,6 @@ class MirrorStore:
         self._read_seconds = self._reading_since = 0.0
         self._version: Hashable = None
         self._stamps: Mapping[str, Hashable] | None = None
-
-    def stored_settings(self) -> IndexSettings | None:
-        return None
 
     def open(self, settings: IndexSettings) -> None:
         self._mirror.open(settings)
@@ -113,9 +109,6 @@ class MirrorStore:
     def refresh(self) -> None:
         self._catch_up(math.inf)
 
-    def close(self) -> None:
-        pass
-
     def repair(self, ids: Sequence[str]) -> None:
         """Correct the mirror for ids that a query found out of date, without making it wait."""
 
@@ -160,11 +153,9 @@ class MirrorView(Remote):
     def __init__(self, store: MirrorStore, mirror: Snapshot) -> None:
         super().__init__(self._current)
         self._store, self._backend, self._mirror = store, store.backend, mirror
-        self.analyzer = mirror.analyzer
 
-    def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
-        """A ranking of the mirror's own copies. Only `from_database` makes it fit to be served."""
-        return self._mirror.lexical(terms, request)
+    def lexical(self, request: Request) -> Ranking:
+        return self._from_database(self._mirror.lexical(request))
 
     def semantic(self, vector: Array, request: Request) -> Ranking:
         where, total, depth = request.filter, self._mirror.count, request.depth
@@ -173,13 +164,13 @@ class MirrorView(Remote):
             count = math.ceil(1.25 * depth * total / mask.count)
             if mask.count <= min(_MOST_TO_SCORE, count / 3):
                 ids = self._mirror.table.ids_of(mask.rows.tolist())
-                return self.from_database(self._backend.nearest_among(vector, depth, ids))
+                return self._from_database(self._backend.nearest_among(vector, depth, ids))
             while count <= _OVERFETCH_SHARE * total:
                 ranking = self._overfetch(vector, count, mask, where)
                 if len(ranking.ids) >= depth:
-                    return self.from_database(ranking)
+                    return self._from_database(ranking)
                 count *= 2
-        return self.from_database(nearest_eligible(self._backend, vector, depth, where))
+        return self._from_database(nearest_eligible(self._backend, vector, depth, where))
 
     def _overfetch(self, vector: Array, count: int, mask: Mask, where: Filter) -> Ranking:
         """Search without a filter, and keep what the mirror knows to be eligible."""
@@ -195,11 +186,9 @@ class MirrorView(Remote):
             ]
         )
 
-    def from_database(self, ranking: Ranking) -> Ranking:
+    def _from_database(self, ranking: Ranking) -> Ranking:
         """The same hits, with their chunks as the database has them now."""
-        ids, scores = cast("list[str]", ranking.ids), ranking.scores
-        stored = Ranking.stored(self, ids, scores, score_kind=ranking.score_kind, filtered=True)
-        return replace(stored, confidence=ranking.confidence)
+        return replace(ranking, hits=(), source=self, filtered=True, made_up_ids=False)
 
     def _current(self, ids: Sequence[str]) -> list[Chunk]:
         """Chunks as the database has them now. The mirror is put right where it differs."""

@@ -1,5 +1,6 @@
 """What an index needs from a store. One contract suite holds every store to it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -48,43 +49,51 @@ class IndexSettings:
 class View(ChunkSource, Protocol):
     """The store as both legs of one query see it."""
 
-    analyzer: Analyzer
-
-    def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
-        """The best eligible chunks by BM25, and which of the terms the very best holds."""
+    def lexical(self, request: Request) -> Ranking:
+        """The best eligible chunks by BM25."""
 
     def semantic(self, vector: Array, request: Request) -> Ranking:
         """The eligible chunks nearest to a vector."""
 
 
-class Store(Protocol):
+class Store(ABC):
     """The record of an index's chunks."""
+
+    in_memory: bool = False  # whether its searches only compute, and never wait
 
     def stored_settings(self) -> IndexSettings | None:
         """The settings that the store remembers, if any."""
+        return None
 
+    @abstractmethod
     def open(self, settings: IndexSettings) -> None:
         """Get ready to serve under these settings, and remember them if it can."""
 
+    @abstractmethod
     def view(self) -> View:
         """The present state, for one query."""
 
+    @abstractmethod
     def find(
         self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
     ) -> Iterator[Chunk]:
         """The chunks that have one of the ids and pass the filter. None restricts nothing."""
 
+    @abstractmethod
     def write(self, chunks: list[Chunk], replacing: Replacing | None) -> None:
         """Store chunks by id, and remove the others that `replacing` names just before that."""
 
+    @abstractmethod
     def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
         """Remove what `find` would give, and return how many that was."""
 
+    @abstractmethod
     def count(self) -> int:
         """The number of chunks."""
 
+    @abstractmethod
     def refresh(self) -> None:
         """Take in other programs' writes now."""
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Release what the store opened itself."""

@@ -10,17 +10,17 @@ import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk, Metadata
 from hybrid_rrf.core.concurrency import giving_way
-from hybrid_rrf.core.fusion import best_first
+from hybrid_rrf.core.fusion import holds_one_word
 from hybrid_rrf.core.legs import Ranking, Request
+from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.filters.tree import Filter
-from hybrid_rrf.index.records import VECTOR_TYPE, Row, check_dimension, decode
-from hybrid_rrf.index.searched_text import searched_text
+from hybrid_rrf.index.records import Row, decode
 from hybrid_rrf.index.stores.memory.masks import Column, Mask, flags_of
 from hybrid_rrf.index.stores.memory.vectors import Vectors
 from hybrid_rrf.index.stores.protocol import IndexSettings
 from hybrid_rrf.lexical.analysis import Analyzer
-from hybrid_rrf.lexical.bm25 import BM25, Lexicon
-from hybrid_rrf.utils.arrays import Array, leaders, pages, unit
+from hybrid_rrf.lexical.bm25 import BM25, Lexicon, exact_first
+from hybrid_rrf.utils.arrays import VECTOR_TYPE, Array, check_dimension, leaders, pages, unit
 
 _ROW_BYTES = 2000  # a vector, and what Python adds
 _PAGE = 2048
@@ -218,29 +218,27 @@ class Snapshot:
         """The chunk under each id, or None."""
         return [None if row is None else self.table.chunk(row) for row in map(self.row_of, ids)]
 
-    def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
-        """The best eligible chunks by BM25, and which of the terms the very best holds."""
-        mask = self.mask(request.filter)
-        rows, scores, holders = self._bm25.search(
-            terms, request.depth, mask.flags if mask else None
-        )
-        ranking = self._ranking(rows, scores, request.depth, "bm25")
-        held = set()
-        for best in self.rows_of(ranking.ids[:1]):
-            held = {t for t, at in holders.items() if at[at.searchsorted(best) % len(at)] == best}
-        return ranking, held
+    def lexical(self, request: Request) -> Ranking:
+        """The best eligible chunks by BM25."""
+        return exact_first(self._by_terms, self.analyzer, request, self.settings.search_metadata)
 
     def semantic(self, vector: Array, request: Request) -> Ranking:
         """The eligible chunks nearest to a vector."""
-        return self.semantic_batch(vector[None], request)[0]
-
-    def semantic_batch(self, vectors: Array, request: Request) -> list[Ranking]:
-        """`semantic` for each of several vectors, which one scan serves."""
         if self.dimension is None:
-            return [Ranking.stored(self, [], []) for _ in vectors]
-        check_dimension(vectors.shape[1], self.dimension, "the query")
-        found = self.vectors.search(vectors, request.depth, self.mask(request.filter))
-        return [self._ranking(rows, scores, request.depth, "cosine") for rows, scores in found]
+            return Ranking([], source=self)
+        check_dimension(len(vector), self.dimension, "the query")
+        rows, scores = self.vectors.search(vector, request.depth, self.mask(request.filter))
+        return self._ranking(rows, scores, request.depth, "cosine")
+
+    def _by_terms(self, terms: Sequence[str], request: Request) -> Ranking:
+        mask = self.mask(request.filter)
+        eligible = mask.flags if mask else None
+        rows, scores, found_in = self._bm25.search(terms, request.depth, eligible)
+        ranking = self._ranking(rows, scores, request.depth, "bm25")
+        for best in self.rows_of(ranking.ids[:1]):
+            held = [t for t, at in found_in.items() if at[at.searchsorted(best) % len(at)] == best]
+            ranking.one_word = holds_one_word(terms, held)
+        return ranking
 
     @cached_property
     def _bm25(self) -> BM25:
@@ -254,9 +252,8 @@ class Snapshot:
     def _ranking(self, rows: Array, scores: Array, depth: int, kind: str) -> Ranking:
         """The best rows, with ties by id so that the order of writes cannot show."""
         best = leaders(scores, depth)
-        ranked = scores[best].tolist()
-        ids = best_first(self.table.ids_of(rows[best].tolist()), ranked)
-        return Ranking.stored(self, ids[:depth], ranked[:depth], score_kind=kind, filtered=True)
+        ids, kept = self.table.ids_of(rows[best].tolist()), scores[best].tolist()
+        return Ranking.by_score(ids, kept, kind, source=self, filtered=True).first(depth)
 
     def _plus(self, rows: Iterable[Row], count: int, analysed: Lexicon | None) -> "Snapshot":
         table, size, vectors = self.table, len(self.alive), self.vectors
@@ -265,8 +262,7 @@ class Snapshot:
             table.extend(page)
             if page[0].vector is not None:
                 block = np.frombuffer(b"".join([row.vector for row in page]), VECTOR_TYPE)
-                block = block.reshape(len(page), -1)
-                vectors = vectors.reserve(size + count - vectors.size, block.shape[1]).plus(block)
+                vectors = vectors.plus(block.reshape(len(page), -1), size + count)
         lexicon = analysed or self.lexicon
         new = Snapshot(self.settings)
         texts = table.searched_texts(len(lexicon.lengths), self.settings.search_metadata)

@@ -9,22 +9,22 @@ from weakref import WeakSet
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import giving_way
 from hybrid_rrf.filters.tree import Filter
-from hybrid_rrf.index.records import Row, check_dimension
+from hybrid_rrf.index.records import Row
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot
-from hybrid_rrf.index.stores.protocol import IndexSettings, Replacing
+from hybrid_rrf.index.stores.protocol import IndexSettings, Replacing, Store
+from hybrid_rrf.utils.arrays import check_dimension
 
 
-class MemoryStore:
+class MemoryStore(Store):
     """The latest snapshot, and a lock that makes writers take turns."""
+
+    in_memory = True
 
     def __init__(self) -> None:
         self._snapshot = Snapshot(IndexSettings())
         self._write_lock = threading.Lock()
         with _registry_lock:
             _stores.add(self)
-
-    def stored_settings(self) -> IndexSettings | None:
-        return None
 
     def open(self, settings: IndexSettings) -> None:
         self._snapshot = Snapshot(settings)
@@ -61,9 +61,6 @@ class MemoryStore:
 
     def refresh(self) -> None:
         self.view()
-
-    def close(self) -> None:
-        pass
 
     @contextmanager
     def _transaction(self) -> Iterator[Snapshot]:

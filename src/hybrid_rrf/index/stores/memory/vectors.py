@@ -1,21 +1,104 @@
 """Cosine search: exact on few rows, and on many a scan of short codes that is then rescored."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from hybrid_rrf.index.stores.memory.codes import Codes
 from hybrid_rrf.index.stores.memory.masks import Mask
 from hybrid_rrf.utils.arrays import Array, unit
 
 # On macOS faiss brings an OpenMP library that aborts a process which also loads PyTorch's.
 EXACT_UP_TO = sys.maxsize if sys.platform == "darwin" else 10_000
-# New rows are searched exactly until there are this many, and then all rows are coded again.
-_UNCODED_ROWS, _UNCODED_SHARE = 1024, 0.02
-# The first shortlist is this many times the depth. It grows while it has too many late neighbours.
-_SHORTLIST, _LATE_SHARE = 3, 0.02
+_UNCODED_ROWS = 1024  # new rows are searched exactly until there are this many
+_SAMPLE, _RETRAINING_GROWTH, _PAGE = 1000, 1.25, 4096
+_SHORTLIST = 8  # times the depth
+_SMALL_SHARE, _USES_THAT_PAY = 0.25, 5  # such an index costs about as much as five scans
+
+
+class Quantized:
+    """A matrix's rows under faiss's product quantizer, at four bits for two dimensions.
+
+    Some models put all vectors in a narrow cone. A query's large part along the cone's axis would
+    drown its other parts in rounding noise, so a row's height on that axis is coded apart.
+    """
+
+    def __init__(self, matrix: Array, earlier: "Quantized | None") -> None:
+        self.size, codes = len(matrix), []
+        if earlier and self.size < _RETRAINING_GROWTH * earlier._trained_at:
+            vars(self).update(vars(earlier), size=self.size)
+            codes, matrix = [earlier._codes], matrix[earlier.size :]
+        else:
+            self._train(np.random.default_rng(0).choice(matrix, _SAMPLE))
+        with ThreadPoolExecutor() as pool:
+            codes += pool.map(self._encode, np.split(matrix, range(_PAGE, len(matrix), _PAGE)))
+        self._codes: Array = np.concatenate(codes)
+        self._index = self._index_of(self._codes)
+        self._uses, self._subsets = WeakKeyDictionary[Mask, int](), WeakKeyDictionary[Mask, Any]()
+
+    def shortlist(self, query: Array, count: int, mask: Mask | None) -> Array:
+        """Up to `count` eligible rows that are likely to be the nearest."""
+        height = query @ self._axis
+        query = _paired((query - height * self._axis)[None], [height])
+        with _faiss() as faiss:
+            if mask and (subset := self._subset(mask)):
+                _, [places] = subset.search(query, count)
+                return np.asarray(mask.rows[places[places >= 0]])
+            bits = mask and np.packbits(mask.flags, bitorder="little")
+            only = mask and faiss.SearchParameters(sel=faiss.IDSelectorBitmap(bits))
+            _, [rows] = self._index.search(query, count, params=only)
+            return np.asarray(rows[rows >= 0])
+
+    def _train(self, sample: Array) -> None:
+        self._trained_at: int = self.size
+        self._axis = sample.mean(axis=0)  # short if there is no cone, and then it changes little
+        sample = _paired(sample, np.vecdot(sample, self._axis))
+        with _faiss() as faiss:
+            size = sample.shape[1]
+            self._quantizer = faiss.IndexPQ(size, size // 2, 4, faiss.METRIC_INNER_PRODUCT)
+            self._quantizer.pq.cp.niter = 10
+            self._quantizer.train(sample)
+
+    def _encode(self, rows: Array) -> Any:
+        with _faiss():
+            return self._quantizer.sa_encode(_paired(rows, np.vecdot(rows, self._axis)))
+
+    def _subset(self, mask: Mask) -> Any:
+        """A narrow filter that is used often, as a tenant's is, gets an index of its own rows."""
+        self._uses[mask] = uses = self._uses.get(mask, 0) + 1
+        if uses == _USES_THAT_PAY and mask.count <= _SMALL_SHARE * self.size:
+            self._subsets[mask] = self._index_of(self._codes[mask.rows[mask.rows < self.size]])
+        return self._subsets.get(mask)
+
+    def _index_of(self, codes: Array) -> Any:
+        with _faiss() as faiss:
+            plain = faiss.clone_index(self._quantizer)
+            plain.add_sa_codes(codes)
+            return faiss.IndexPQFastScan(plain)
+
+
+def _paired(rows: Array, heights: Any) -> Array:
+    """Rows filled up to whole pairs of dimensions, after one more pair that holds their heights."""
+    paired = np.zeros((len(rows), 2 + rows.shape[1] + rows.shape[1] % 2), np.float32)
+    paired[:, 0], paired[:, 2 : 2 + rows.shape[1]] = heights, rows
+    return paired
+
+
+@contextmanager
+def _faiss() -> Iterator[Any]:
+    """faiss on this thread alone: once OpenMP has started threads, a forked child hangs in it."""
+    import faiss  # small indexes never pay for the import
+
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)
+    try:
+        yield faiss
+    finally:
+        faiss.omp_set_num_threads(threads)
 
 
 class Vectors(NamedTuple):
@@ -23,67 +106,36 @@ class Vectors(NamedTuple):
 
     matrix: Array
     size: int = 0
-    codes: Codes | None = None
+    quantized: Quantized | None = None
 
-    def reserve(self, more: int, dimension: int) -> "Vectors":
-        """Make room for rows. Memory that is never written to is never really taken."""
-        if self.size + more <= len(self.matrix):
-            return self
-        matrix = np.empty((2 * (self.size + more), dimension), np.float32)
-        if self.size:
-            matrix[: self.size] = self.matrix[: self.size]
-        return self._replace(matrix=matrix)
-
-    def plus(self, page: Array) -> "Vectors":
-        """Append vectors, for which room has been reserved."""
-        self.matrix[self.size : self.size + len(page)] = unit(page)
-        return self._replace(size=self.size + len(page))
+    def plus(self, page: Array, final_size: int) -> "Vectors":
+        """Append vectors. Room that is never written to is never really taken."""
+        matrix = self.matrix
+        if final_size > len(matrix):
+            matrix = np.empty((2 * final_size, page.shape[1]), np.float32)
+            matrix[: self.size, : self.matrix.shape[1]] = self.matrix[: self.size]
+        matrix[self.size : self.size + len(page)] = unit(page)
+        return Vectors(matrix, self.size + len(page), self.quantized)
 
     def coded(self) -> "Vectors":
         """Bring the codes up to date, if enough rows are new for that to pay."""
-        new = self.size - (self.codes.size if self.codes else 0)
-        if self.size <= EXACT_UP_TO or new < max(_UNCODED_ROWS, _UNCODED_SHARE * self.size):
+        new = self.size - (self.quantized.size if self.quantized else 0)
+        if self.size <= EXACT_UP_TO or new < _UNCODED_ROWS:
             return self
-        return self._replace(codes=Codes(self.matrix[: self.size]))
+        return self._replace(quantized=Quantized(self.matrix[: self.size], self.quantized))
 
-    def search(
-        self, queries: Array, depth: int, mask: Mask | None
-    ) -> Iterator[tuple[Array, Array]]:
-        """For each query, eligible rows among which are the `depth` nearest, and their cosines."""
-        queries, depth = unit(queries), max(depth, 64)  # a shortlist's test needs neighbours
-        scans = self._scan(queries, _SHORTLIST * depth, mask)
-        return (self._rescored(*pair, depth, mask) for pair in zip(queries, scans, strict=True))
-
-    def _scan(self, queries: Array, count: int, mask: Mask | None) -> Sequence[Array | None]:
-        """Shortlists with room to grow twice. None if an exact search costs no more."""
-        if self.codes is None or (mask.count if mask else self.size) <= 4 * count:
-            return [None] * len(queries)
-        return self.codes.ranked(queries, count * 9 // 4, mask)
-
-    def _rescored(
-        self, query: Array, rows: Array | None, depth: int, mask: Mask | None
-    ) -> tuple[Array, Array]:
-        count, scores = _SHORTLIST * depth, np.zeros(0, np.float32)
-        while self.codes and rows is not None and len(rows) >= count:
-            more = self.matrix.take(rows[len(scores) : count], axis=0)
-            scores = np.concatenate([scores, np.vecdot(more, query)])
-            # If true neighbours still turn up at the end of the shortlist, more lie beyond it.
-            best = scores.argpartition(-depth)[-depth:]
-            if np.count_nonzero(best >= count * 2 // 3) <= _LATE_SHARE * depth:
-                if self.codes.size == self.size:
-                    return rows[:count], scores
-                new_rows, new_scores = self._exact(query, mask, self.codes.size)
-                return np.append(rows[:count], new_rows), np.append(scores, new_scores)
-            count = count * 3 // 2
-            if count > len(rows):
-                [rows], scores = self._scan(query[None], count, mask), scores[:0]
-        return self._exact(query, mask, 0)
-
-    def _exact(self, query: Array, mask: Mask | None, start: int) -> tuple[Array, Array]:
+    def search(self, query: Array, depth: int, mask: Mask | None) -> tuple[Array, Array]:
+        """Eligible rows among which are the `depth` nearest, and their cosines."""
+        query, count = unit(query), _SHORTLIST * max(depth, 100)
+        if self.quantized and (mask.count if mask else self.size) > 2 * count:
+            start = self.quantized.size
+            new = (
+                mask.rows[mask.rows.searchsorted(start) :] if mask else np.arange(start, self.size)
+            )
+            rows = np.append(self.quantized.shortlist(query, count, mask), new)
+        else:
+            rows = mask.rows if mask else np.arange(self.size)
         # vecdot scores each row alone, so equal vectors tie wherever they stand.
-        if mask is None:
-            return np.arange(start, self.size), np.vecdot(self.matrix[start : self.size], query)
-        rows = mask.rows[mask.rows.searchsorted(start) :]
-        if 4 * len(rows) < self.size - start:
+        if 4 * len(rows) < self.size:
             return rows, np.vecdot(self.matrix.take(rows, axis=0), query)
-        return rows, np.vecdot(self.matrix[start : self.size], query)[rows - start]
+        return rows, np.vecdot(self.matrix[: self.size], query)[rows]

@@ -11,19 +11,19 @@ from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import ForkSafeLock
+from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.errors import BulkError, StoreError
 from hybrid_rrf.filters.tree import EVERYTHING, Filter, passes
-from hybrid_rrf.index.records import check_dimension
-from hybrid_rrf.index.searched_text import searched_text
 from hybrid_rrf.index.stores.opensearch import filter_terms, schema
 from hybrid_rrf.index.stores.opensearch.cluster import Cluster, ClusterError
 from hybrid_rrf.index.stores.opensearch.filter_terms import Json
 from hybrid_rrf.index.stores.opensearch.view import OpenSearchView
-from hybrid_rrf.index.stores.protocol import IndexSettings, Replacing
+from hybrid_rrf.index.stores.protocol import IndexSettings, Replacing, Store
 from hybrid_rrf.lexical import analysis
+from hybrid_rrf.utils.arrays import check_dimension
 
 
-class OpenSearchStore:
+class OpenSearchStore(Store):
     """The cluster holds and searches everything; only the fusion happens here."""
 
     def __init__(self, client: Any, name: str, shards: int, replicas: int, reanalyze: bool) -> None:
@@ -48,7 +48,7 @@ class OpenSearchStore:
 
     def open(self, settings: IndexSettings) -> None:
         self.analyzer = analysis.Analyzer(settings.language)
-        self._search_metadata = settings.search_metadata
+        self.search_metadata = settings.search_metadata
         self._analysis = {
             "format": schema.FORMAT_VERSION,
             "analysis": analysis.VERSION,
@@ -104,12 +104,9 @@ class OpenSearchStore:
         with self.cluster.reported():
             self.cluster.client.indices.refresh(index=self.cluster.name)
 
-    def close(self) -> None:
-        pass
-
     def terms_of(self, chunk: Chunk) -> list[str]:
         """The terms by which a chunk is found."""
-        return self.analyzer.document(searched_text(chunk, self._search_metadata))
+        return self.analyzer.document(searched_text(chunk, self.search_metadata))
 
     def dimension(self) -> int | None:
         """The size of the vectors, or None until some program has stored one."""

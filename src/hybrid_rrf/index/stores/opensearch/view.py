@@ -4,13 +4,14 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from hybrid_rrf.core.fusion import holds_one_word
 from hybrid_rrf.core.legs import Ranking, Remote, Request
 from hybrid_rrf.filters.tree import EVERYTHING, Filter
-from hybrid_rrf.index.records import check_dimension
 from hybrid_rrf.index.stores.opensearch import schema
 from hybrid_rrf.index.stores.opensearch.cluster import ClusterError
 from hybrid_rrf.index.stores.opensearch.filter_terms import Json, any_value, join, negate, wider
-from hybrid_rrf.utils.arrays import Array
+from hybrid_rrf.lexical.bm25 import exact_first
+from hybrid_rrf.utils.arrays import Array, check_dimension
 
 if TYPE_CHECKING:
     from hybrid_rrf.index.stores.opensearch.store import OpenSearchStore
@@ -24,25 +25,30 @@ class OpenSearchView(Remote):
 
     def __init__(self, store: "OpenSearchStore") -> None:
         self._store, self._cluster = store, store.cluster
-        self.analyzer = store.analyzer
         self._queries: dict[Filter, Json] = {}
         self._translating = threading.Lock()
         super().__init__(store.find)
 
-    def lexical(self, terms: Sequence[str], request: Request) -> tuple[Ranking, set[str]]:
+    def lexical(self, request: Request) -> Ranking:
+        return exact_first(
+            self._by_terms, self._store.analyzer, request, self._store.search_metadata
+        )
+
+    def _by_terms(self, terms: Sequence[str], request: Request) -> Ranking:
         if not terms:
-            return Ranking.stored(self, [], []), set()
+            return Ranking([], source=self)
         query = schema.lexical_query(terms, self._eligible(request.filter))
         ranking = self._rank(query, request, "bm25", float)
         if len(set(terms)) > schema.MAX_QUERY_TERMS:
             ranking.notes = [*ranking.notes, _SHORTENED]
-        best = ranking.load(range(min(1, len(ranking.ids))))
-        return ranking, {term for chunk in best if chunk for term in self._store.terms_of(chunk)}
+        for best in filter(None, ranking.chunks(1)):
+            ranking.one_word = holds_one_word(terms, self._store.terms_of(best))
+        return ranking
 
     def semantic(self, vector: Array, request: Request) -> Ranking:
         dimension, knn = self._store.dimension(), self._store.meta["knn"]
         if dimension is None:
-            return Ranking.stored(self, [], [])
+            return Ranking([], source=self)
         check_dimension(len(vector), dimension, "the query")
         query = schema.semantic_query(vector, request.depth, self._eligible(request.filter), knn)
         return self._rank(query, request, "cosine", lambda score: schema.cosine(score, knn))
@@ -89,4 +95,4 @@ class OpenSearchView(Remote):
             hits = self._cluster.search(body, global_idf=kind == "bm25", partial=True)["hits"]
             notes = [_PARTIAL]
         ids, scores = [hit["sort"][1] for hit in hits], [convert(hit["sort"][0]) for hit in hits]
-        return Ranking.stored(self, ids, scores, score_kind=kind, notes=notes, filtered=True)
+        return Ranking(ids, scores, kind, source=self, notes=notes, filtered=True)

@@ -9,32 +9,45 @@ from llama_index.core.indices.vector_store.retrievers import VectorIndexRetrieve
 from llama_index.core.schema import QueryBundle
 from llama_index.core.vector_stores import FilterOperator, MetadataFilter, MetadataFilters
 
-from hybrid_rrf.adapters.llama_any import LlamaIndexLeg
+from hybrid_rrf.adapters.bm25 import LlamaBM25Leg
+from hybrid_rrf.adapters.known import Kind, kind_of
+from hybrid_rrf.adapters.llama_index.retrievers import LlamaIndexLeg
 from hybrid_rrf.adapters.restrictions import read_filter
-from hybrid_rrf.adapters.vector import VectorLeg
+from hybrid_rrf.adapters.retriever import Adapt
+from hybrid_rrf.adapters.vector import BackendLeg, StoreRetrieverLeg
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.backends.registry import backend_for_leg
-from hybrid_rrf.core.capabilities import Record
+from hybrid_rrf.backends.search import Diversity
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction
 from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
 from hybrid_rrf.filters.tree import Condition, Filter, conjuncts
-from hybrid_rrf.utils.introspection import altered, is_stock, memo
+from hybrid_rrf.utils.introspection import altered, memo
 
 # Many stores paste keys and values into a query of their own, so only harmless ones are sent.
 _PLAIN_KEY, _PLAIN_TEXT = re.compile(r"[A-Za-z_]\w*"), re.compile(r"\w[\w .,@:/+-]*")
 _MOST_VALUES = 100
-_SEARCH = ("retrieve", "_retrieve", "_get_nodes_with_embeddings", "_build_vector_store_query")
 
 
-class StoreLeg(LlamaIndexLeg, Record):
-    """Over a store without a backend, which is sent the plain part of the filter."""
+def leg_for(retriever: Any, adapt: Adapt) -> Leg:
+    """Every retriever can be a leg."""
+    if isinstance(retriever, VectorIndexRetriever):
+        leg = StoreLeg(retriever, adapt)
+        backend = backend_for_leg(leg.store, retriever._index)
+        return BackendLeg(leg, backend) if backend else leg
+    if kind_of(retriever) is Kind.BM25 and not retriever.object_map:  # which resolves its nodes
+        return LlamaBM25Leg(retriever)
+    return LlamaIndexLeg(retriever, adapt)
 
-    def __init__(self, retriever: Any) -> None:
-        super().__init__(retriever)
+
+class StoreLeg(LlamaIndexLeg, StoreRetrieverLeg):
+    """Without a backend, the store is sent the plain part of the filter."""
+
+    def __init__(self, retriever: Any, adapt: Adapt) -> None:
+        super().__init__(retriever, adapt)
         self.store = retriever._vector_store
 
-    def look_up(self, ids: Sequence[str]) -> Iterable[Chunk]:
+    def get(self, ids: Sequence[str]) -> Iterable[Chunk]:
         if self.store.stores_text:
             return map(to_chunk, self.store.get_nodes(node_ids=list(ids)))
         nodes = (self.retriever._docstore.get_document(id_, raise_error=False) for id_ in ids)
@@ -53,8 +66,7 @@ class StoreLeg(LlamaIndexLeg, Record):
 
     def bundle_for(self, request: Request) -> QueryBundle:
         bundle, retriever = super().bundle_for(request), self.retriever
-        stock = is_stock(retriever, "llama_index.core.", "_retrieve", "_aretrieve")
-        if stock and retriever._needs_embedding() and bundle.embedding_strs:
+        if self.kind and retriever._needs_embedding() and bundle.embedding_strs:
             bundle.embedding = request.vector(retriever._embed_model.get_query_embedding).tolist()
         return bundle
 
@@ -62,50 +74,37 @@ class StoreLeg(LlamaIndexLeg, Record):
         listed = [OpaqueFilter(f"a list of {name}") for name in _listed_ids(self.retriever)]
         return super().own_filters() + listed
 
-
-class _Source:
-    """The retriever, as a `VectorLeg` reads it."""
-
-    def __init__(self, retriever: Any) -> None:
-        self._retriever, self.store = retriever, retriever._vector_store
-        self._general = StoreLeg(retriever)
-
     def arguments(self) -> Mapping[str, Any]:
-        return {**self._retriever._kwargs, **_listed_ids(self._retriever)}
-
-    def metadata_filters(self) -> Any:
-        return self._retriever._filters
+        return {**self.retriever._kwargs, **_listed_ids(self.retriever)}
 
     def is_plain(self) -> bool:
-        retriever = self._retriever
+        retriever = self.retriever
         # Beside a store that keeps text, the index holds only nodes that are more than text.
         resolves = retriever.object_map or (
             self.store.stores_text and retriever._index.index_struct.nodes_dict
         )
-        stock = is_stock(retriever, "llama_index.core.", *_SEARCH)
-        return stock and not resolves and retriever._vector_store_query_mode == "default"
+        is_nearest = retriever._vector_store_query_mode in ("default", "mmr")
+        return self.kind is not None and is_nearest and not resolves
+
+    def diversity(self) -> Diversity | None:
+        given, top_k = self.retriever._kwargs, self.retriever._similarity_top_k
+        count = given.get("mmr_prefetch_k") or max(given.get("mmr_prefetch_factor", 4) * top_k, 20)
+        settings = Diversity(int(count), given.get("mmr_threshold", 0.5))
+        return settings if self.retriever._vector_store_query_mode == "mmr" else None
 
     def embed(self, text: str) -> Any:
-        return self._retriever._embed_model.get_query_embedding(text)
+        return self.retriever._embed_model.get_query_embedding(text)
 
     def search_through(self, backend: Backend, request: Request) -> Ranking:
-        retriever, arguments = self._retriever, dict(backend.search_arguments(request.filter))
+        retriever, arguments = self.retriever, dict(backend.search_arguments(request.filter))
         # A store drops MetadataFilters beside a filter in its own dialect, so we must know them.
         unread = any(isinstance(r, OpaqueFilter) for r in read_filter(retriever._filters))
         if unread or arguments == backend.arguments:
-            return self._general.search(request)
+            return self.search(request)
         changes = {f"_{n}": arguments.pop(n) for n in ("node_ids", "doc_ids") if n in arguments}
         changes["_filters"] = None  # they are part of the request's filter
         copy = altered(retriever, _kwargs=retriever._kwargs | arguments, **changes)
-        return self._general.search_with(copy, request)
-
-
-def adapt(retriever: Any) -> Leg | None:
-    """Vector index retrievers."""
-    if not isinstance(retriever, VectorIndexRetriever):
-        return None
-    backend = backend_for_leg(retriever._vector_store, retriever._index)
-    return VectorLeg(_Source(retriever), backend) if backend else StoreLeg(retriever)
+        return self.search_with(copy, request)
 
 
 def _listed_ids(retriever: Any) -> dict[str, list[str]]:

@@ -1,0 +1,1 @@
+"""LangChain's retrievers and runnables as legs."""

@@ -1,0 +1,167 @@
+"""Any LangChain retriever or runnable, and those that `bind` or a config has changed."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from langchain_core.documents import Document
+from langchain_core.retrievers import BaseRetriever
+from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableLambda
+from langchain_core.runnables.config import (
+    ensure_config,
+    get_callback_manager_for_config,
+    merge_configs,
+    set_config_context,
+)
+from langchain_core.runnables.configurable import DynamicRunnable
+
+from hybrid_rrf.adapters.depth import ranking_of
+from hybrid_rrf.adapters.known import Kind, kind_of, wrapped_in
+from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.concurrency import called_from_async, off_loop, wait_for
+from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
+from hybrid_rrf.core.results import AnnotatedMetadata
+from hybrid_rrf.errors import FilterError
+from hybrid_rrf.utils.introspection import altered, definer, parameters
+
+SEARCH, ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
+
+
+class LangChainLeg(RetrieverLeg):
+    """Calls the retriever as LangChain would. The config reaches it through the context."""
+
+    def __init__(self, retriever: Any, adapt: Adapt) -> None:
+        super().__init__(retriever, adapt)
+        self.takes_count = "k" in parameters(retriever, SEARCH)
+        self._has_async = _has_async_code(retriever)
+        self._has_async &= not self.takes_count or "k" in parameters(retriever, ASYNC_SEARCH)
+
+    def ask(self, retriever: Any, request: Request, count: int | None) -> Ranking:
+        arguments = {"k": count} if self.takes_count and count else {}
+        if self._has_async and called_from_async():
+            with suppress(NotImplementedError):
+                return ranking_of(wait_for(retriever.ainvoke(request.query, **arguments)))
+        return ranking_of(retriever.invoke(request.query, **arguments))
+
+    def stand_in(self, part: Any, request: Request, answers: list[Ranking]) -> Any:
+        return _StandIn(self, part, request, answers)
+
+
+@dataclass(eq=False)
+class _StandIn(Runnable[Any, list[Document]]):
+    outer: LangChainLeg
+    part: Any
+    request: Request
+    answers: list[Ranking]
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **arguments: Any) -> Any:
+        leg = self.outer.leg_of(self.part.bind(**arguments) if arguments else self.part)
+        request = replace(self.request, query=input, bundle=None)
+        ranking = search_as_run(self.part.get_name(), leg, request, ensure_config(config))
+        self.answers.append(ranking)
+        return to_documents(ranking.passing(request.filter).chunks(request.depth))
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **more: Any) -> Any:
+        return await off_loop(partial(self.invoke, input, config, **more))
+
+
+class BoundLeg(Leg):
+    """Works out, for each call's config, which retriever is really being asked."""
+
+    def __init__(self, wrapper: Any, adapt: Adapt) -> None:
+        self._wrapper, self._adapt = wrapper, adapt
+        self._default, arguments, _ = _unwrap(wrapper, {})
+        self._default_leg = self._leg_for(self._default, arguments)
+
+    def search(self, request: Request) -> Ranking:
+        retriever, _, config = _unwrap(self._wrapper, ensure_config())
+        return search_as_run(type(retriever).__name__, self.parts()[0], request, config)
+
+    def own_filters(self) -> Sequence[Restriction]:
+        [leg] = self.parts()
+        with set_config_context(_unwrap(self._wrapper, ensure_config())[2]) as context:
+            found = context.run(leg.own_filters)  # a retriever inside may be configurable too
+        if not found and leg is not self._default_leg and self._default_leg.own_filters():
+            raise FilterError(
+                "The call's config removes the filter that a leg has by default, which would let "
+                "every chunk through. Configure a filter, or leave that setting out."
+            )
+        return found
+
+    def parts(self) -> Sequence[Leg]:
+        retriever, arguments, _ = _unwrap(self._wrapper, ensure_config())
+        is_default = retriever is self._default and not arguments
+        return [self._default_leg if is_default else self._leg_for(retriever, arguments)]
+
+    def _leg_for(self, retriever: Any, arguments: dict[str, Any]) -> Leg:
+        if not arguments:
+            return self._adapt(retriever)
+        if kind_of(retriever) is Kind.VECTOR_STORE:
+            return self._adapt(
+                altered(retriever, search_kwargs=retriever.search_kwargs | arguments)
+            )
+        if kind_of(retriever) is Kind.HYBRID and arguments.keys() == {"filter"}:
+            return self._adapt(retriever.with_filter(arguments["filter"]))
+        return LangChainLeg(retriever.bind(**arguments), self._adapt)
+
+
+def is_bound(runnable: Any) -> bool:
+    """Whether it only adds arguments or a config to what it wraps."""
+    is_binding = isinstance(runnable, RunnableBinding) and not runnable.config_factories
+    return (is_binding or isinstance(runnable, DynamicRunnable)) and kind_of(runnable) is not None
+
+
+def search_as_run(name: str, leg: Leg, request: Request, config: RunnableConfig) -> Ranking:
+    """Search under a config. A leg that does not go through LangChain gets its run from us."""
+    run = None
+    if not isinstance(leg, LangChainLeg | BoundLeg):
+        manager = get_callback_manager_for_config(config)
+        if manager.handlers:
+            run = manager.on_retriever_start(None, request.query, name=config.get("run_name", name))
+            config = {"configurable": config.get("configurable", {}), "callbacks": run.get_child()}
+    with set_config_context(config) as context:
+        if run is None:
+            return context.run(leg.search, request)
+        try:
+            ranking = context.run(leg.search, request)
+            documents = to_documents(ranking.passing(request.filter).chunks())
+        except Exception as error:
+            run.on_retriever_error(error)
+            raise
+    run.on_retriever_end(documents)
+    return ranking
+
+
+def to_documents(chunks: Iterable[Chunk | None]) -> list[Document]:
+    """A document for each chunk that is there."""
+    documents = [Document(c.text, id=c.id, metadata=c.metadata) for c in chunks if c is not None]
+    for document in documents:
+        if "rrf_notice" in document.metadata:  # the constructor would make it a plain dictionary
+            vars(document)["metadata"] = AnnotatedMetadata(document.metadata)
+    return documents
+
+
+def _unwrap(runnable: Any, config: RunnableConfig) -> tuple[Any, dict[str, Any], RunnableConfig]:
+    """The retriever, and the arguments and config with which the wrappers would call it."""
+    arguments: dict[str, Any] = {}
+    while is_bound(runnable):
+        if isinstance(runnable, DynamicRunnable):
+            runnable, config = runnable.prepare(config)
+        else:
+            arguments, config = runnable.kwargs | arguments, merge_configs(runnable.config, config)
+            runnable = runnable.bound
+    return runnable, arguments, config
+
+
+def _has_async_code(runnable: Any) -> bool:
+    """Otherwise `ainvoke` uses the loop's few threads, which one slow or hung leg would fill."""
+    if isinstance(runnable, BaseRetriever):
+        return definer(runnable, ASYNC_SEARCH) is not BaseRetriever
+    if isinstance(runnable, RunnableLambda):
+        return hasattr(runnable, "afunc")
+    if kind_of(runnable):
+        return any(map(_has_async_code, wrapped_in(runnable)))
+    return definer(runnable, "ainvoke") is not Runnable
