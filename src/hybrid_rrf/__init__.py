@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from hybrid_rrf.errors import FilterError as FilterError
     from hybrid_rrf.errors import LegError as LegError
     from hybrid_rrf.errors import StoreError as StoreError
-    from hybrid_rrf.evaluation.generated import identifier_queries as identifier_queries
+    from hybrid_rrf.evaluation.queries import identifier_queries as identifier_queries
     from hybrid_rrf.evaluation.report import evaluate as evaluate
     from hybrid_rrf.evaluation.tuning import tune as tune
     from hybrid_rrf.index.hybrid_index import HybridIndex as HybridIndex
@@ -39,7 +39,7 @@ _HOMES = {
     "evaluate": "evaluation.report",
     "format_context": "core.results",
     "fuse": "core.fusion",
-    "identifier_queries": "evaluation.generated",
+    "identifier_queries": "evaluation.queries",
     "merge_adjacent": "core.neighbours",
     "tune": "evaluation.tuning",
 }

@@ -1,14 +1,15 @@
 """Find the adapter for a retriever: a third party's first, and then ours."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 from hybrid_rrf.adapters.known import LLAMA_RETRIEVER, RUNNABLE, Kind, kind_of
-from hybrid_rrf.adapters.nested import NestedLeg
-from hybrid_rrf.core.legs import Leg
+from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
+from hybrid_rrf.core.pipeline import search
 from hybrid_rrf.utils.introspection import is_a
 
 ENTRY_POINT_GROUP = "hybrid_rrf.adapters"
@@ -64,3 +65,34 @@ def _plugins() -> list[Callable[[Any], Leg | None]]:
     from importlib.metadata import entry_points
 
     return [entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP)]
+
+
+class NestedLeg(Leg):
+    """Hands the depth and the filter to the inner retriever's own legs."""
+
+    def __init__(self, retriever: Any) -> None:
+        self._retriever = retriever
+
+    def search(self, request: Request) -> Ranking:
+        plan, query = self._retriever.plan, request.query
+        result = search(
+            plan, query, request.depth, request.filter, bundle=request.bundle, hits_only=True
+        )
+        # A fingerprint is no id: the outer retriever may yet find the chunk's real one.
+        hits = [
+            Chunk(None, hit.text, hit.metadata, hit.node) if hit.id in result.unnamed else hit
+            for hit in result
+        ]
+        scores = [hit.score for hit in result]
+        return Ranking.of(hits, scores, score_kind="fused", notes=result.notes, filtered=True)
+
+    def own_filters(self) -> list[Restriction]:
+        plan = self._retriever.plan
+        shared = plan.legs.values() if plan.options.share_filters else ()
+        return [
+            *([plan.filter] if plan.filter else []),
+            *(r for leg in shared for r in leg.own_filters()),
+        ]
+
+    def parts(self) -> Sequence[Leg]:
+        return list(self._retriever.plan.active.values())

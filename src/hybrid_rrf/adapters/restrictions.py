@@ -1,20 +1,15 @@
 """Read what a user has restricted a leg to, so that it can bind the other legs."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from hybrid_rrf.backends.protocol import Backend
-from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.backends.pushdown import Dialect
 from hybrid_rrf.core.legs import OpaqueFilter, Restriction, StoreFilter
-from hybrid_rrf.core.pairing import agree
 from hybrid_rrf.core.plan import written_filter
 from hybrid_rrf.errors import FilterError
 from hybrid_rrf.filters.syntax import parse_filter
-from hybrid_rrf.filters.translation import Dialect
 from hybrid_rrf.filters.tree import Filter, all_of
-from hybrid_rrf.utils.introspection import recent
 
 FILTER_NAMES = frozenset(
     {"filter", "filters", "where", "expr", "pre_filter", "search_filter", "extra_filters"}
@@ -28,7 +23,6 @@ HARMLESS_ARGUMENTS = frozenset(
     | {"num_candidates", "oversampling_factor", "search_params", "consistency", "timeout"}
     | {"include_scores", "include_embeddings", "return_metadata", "verbose"}
 )
-_PROBED_IDS = 8
 
 
 def read_filter(source: Any, dialect: Dialect = Dialect()) -> list[Restriction]:  # noqa: B008
@@ -81,30 +75,3 @@ def unshareable(reason: str, restrictions: Iterable[Restriction]) -> list[Restri
         else OpaqueFilter(reason, partial(is_implied, written_filter([r])))
         for r in restrictions
     ]
-
-
-def admitted(store: Any, backend: Backend, chunks: Sequence[Chunk]) -> list[bool]:
-    """Which of another leg's hits a store holds and passes under the backend's `arguments`."""
-    passing = {chunk.id for chunk in backend.get([c.id for c in chunks if c.id])}
-    verdicts = [chunk.id in passing for chunk in chunks]
-    others = [(at, chunk) for at, chunk in enumerate(chunks) if not verdicts[at]]
-    whole, probed = backend.restricted({}), [chunk.id or "" for _, chunk in others[:_PROBED_IDS]]
-    if all(probed) and len(list(whole.get(probed))) == len(set(probed)):
-        return verdicts  # the store knows these hits, and turned them down
-
-    # The store has ids of its own for the chunks, so they are found by their text.
-    ids_by_text = recent(store, "ids by text", partial(_ids_by_text, whole))
-    twins = {at: ids_by_text.get(hash(chunk.text), []) for at, chunk in others}
-    stored = {c.id: c for c in backend.get([id_ for ids in twins.values() for id_ in ids])}
-    for at, chunk in others:
-        verdicts[at] = chunk.id not in twins[at] and any(
-            id_ in stored and agree(chunk, stored[id_]) for id_ in twins[at]
-        )
-    return verdicts
-
-
-def _ids_by_text(backend: Backend) -> Mapping[int, list[str]]:
-    ids = defaultdict(list)
-    for chunk in backend.scan():
-        ids[hash(chunk.text)].append(str(chunk.id))
-    return ids

@@ -7,14 +7,13 @@ from typing import Any
 
 from hybrid_rrf.adapters.restrictions import (
     HARMLESS_ARGUMENTS,
-    admitted,
     given,
     read_filter,
     unknown_argument,
 )
 from hybrid_rrf.adapters.retriever import RetrieverLeg
 from hybrid_rrf.backends.protocol import Backend
-from hybrid_rrf.backends.search import Diversity, diversified, nearest_eligible
+from hybrid_rrf.backends.search import Diversity, admitted, diversified, nearest_eligible
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import once
 from hybrid_rrf.core.legs import (

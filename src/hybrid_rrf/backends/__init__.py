@@ -1,8 +1,9 @@
 """One backend for each vector database, and what a new one is made of."""
 
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
+from hybrid_rrf.backends.pushdown import Dialect
 from hybrid_rrf.backends.registry import backend_for
-from hybrid_rrf.filters.translation import Dialect, translate
+from hybrid_rrf.filters.translation import translate
 
 __all__ = [
     "COSINE",

@@ -10,11 +10,11 @@ import numpy as np
 from chromadb.api.types import validate_where
 
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
-from hybrid_rrf.backends.pushdown import is_sendable
+from hybrid_rrf.backends.pushdown import Dialect, is_sendable
 from hybrid_rrf.core.chunks import Chunk, Metadata
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS, from_flat, to_flat
-from hybrid_rrf.filters.translation import Dialect, join_dictionaries, joined, translate
+from hybrid_rrf.filters.translation import join_dictionaries, joined, translate
 from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, conditions_of
 from hybrid_rrf.utils.arrays import Array, pages
 from hybrid_rrf.utils.introspection import memo, recent

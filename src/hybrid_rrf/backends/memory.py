@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from hybrid_rrf.backends.protocol import COSINE, Backend, Metric
+from hybrid_rrf.backends.pushdown import Dialect
 from hybrid_rrf.core.chunks import Chunk, Metadata, to_chunk
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
-from hybrid_rrf.filters.translation import Dialect
 from hybrid_rrf.filters.tree import Filter, keys_of, passes
 from hybrid_rrf.utils.arrays import Array, leaders
 

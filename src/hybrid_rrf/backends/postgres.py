@@ -13,12 +13,12 @@ from sqlalchemy.dialects.postgresql import ARRAY, JSONB, JSONPATH
 from hybrid_rrf.backends import postgres_table
 from hybrid_rrf.backends.postgres_table import Table, untyped
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend
-from hybrid_rrf.backends.pushdown import SIGNS, is_sendable, pushable
+from hybrid_rrf.backends.pushdown import SIGNS, Dialect, is_sendable, pushable
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.nodes import from_flat
 from hybrid_rrf.filters.syntax import parse_filter
-from hybrid_rrf.filters.translation import Dialect, translate
+from hybrid_rrf.filters.translation import translate
 from hybrid_rrf.filters.tree import Condition, Filter
 from hybrid_rrf.utils.arrays import Array
 from hybrid_rrf.utils.introspection import is_a

@@ -9,11 +9,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from hybrid_rrf.backends.pushdown import Dialect
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Ranking, Remote
 from hybrid_rrf.errors import FilterError, StoreError
 from hybrid_rrf.filters.syntax import parse_filter
-from hybrid_rrf.filters.translation import Dialect
 from hybrid_rrf.filters.tree import Filter, conditions_of
 from hybrid_rrf.utils.arrays import Array, unit
 

@@ -1,20 +1,46 @@
-"""Rewrite a filter into one that a database evaluates as we do."""
+"""Rewrite a filter into one that a database evaluates as we do, and read one in its dialect."""
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
 from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS
 from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
-from hybrid_rrf.filters.translation import Dialect, translate
+from hybrid_rrf.filters.translation import translate
 from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, Not, conditions_of, group, typed
 
 SIGNS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
-_OUR_DIALECT = Dialect(matches_in_lists=True, negation_keeps_missing=True)
 _UNSENDABLE = re.compile("[\0\ud800-\udfff]")
 _MOST_CONDITIONS = 1000  # a database limits the size of a query
 _MICROSECONDS_A_DAY = 86_400_000_000
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Where a store's own filters pass less than ours. The defaults assume the strictest store."""
+
+    matches_in_lists: bool = False  # whether "red" equals ["red", "blue"]
+    negation_keeps_missing: bool = False  # whether "not red" passes a chunk without the key
+
+    def meaning(self, where: Filter, negated: bool = False) -> Filter:
+        """What a filter means when it is given to this store, or something narrower."""
+        if isinstance(where, Not):
+            return self.meaning(where.part, not negated)
+        if not isinstance(where, Condition):
+            parts = [self.meaning(part, negated) for part in where.parts]
+            return group(where.needs_all != negated, parts)
+        compares = where.op == "$in" or where.op in COMPARISONS
+        parts = [Not(where) if negated else where]
+        if compares and negated and not self.negation_keeps_missing:
+            parts.append(Condition(where.key, "$exists"))
+        if compares and not negated and not self.matches_in_lists:
+            parts.append(Not(Condition(where.key, "$is_list")))
+        return group(True, parts)
+
+
+_OUR_DIALECT = Dialect(matches_in_lists=True, negation_keeps_missing=True)
 
 
 def is_sendable(text: str) -> bool:

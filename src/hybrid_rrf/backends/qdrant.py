@@ -15,12 +15,12 @@ from qdrant_client import QdrantClient, models
 from qdrant_client.http.exceptions import UnexpectedResponse
 
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
-from hybrid_rrf.backends.pushdown import pushable
+from hybrid_rrf.backends.pushdown import Dialect, pushable
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import wait_for
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.nodes import from_flat
-from hybrid_rrf.filters.translation import Dialect, joined, translate
+from hybrid_rrf.filters.translation import joined, translate
 from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, all_of, typed
 from hybrid_rrf.utils.arrays import Array, pages
 

@@ -1,7 +1,8 @@
-"""Labelled queries: their fields, and the checks on them."""
+"""Labelled queries: read and checked, or drawn from a corpus's own rare codes."""
 
 import json
 import os
+import random
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hybrid_rrf.core.chunks import to_chunk
 from hybrid_rrf.core.pipeline import checked_query
 from hybrid_rrf.core.spelling import codes_in, only_names
 from hybrid_rrf.evaluation.passages import comparable
@@ -26,6 +28,7 @@ _TYPES, _GRADES = ("type", "query_type"), ("grade", "score", "relevance")
 _GRADE, _MAX_GRADE = re.compile(r"([+-]?\d+)([.,]0{1,2})?"), 1000
 
 Queries = str | os.PathLike[str] | Iterable[Any]
+_RARE, _LENGTHS = 3, range(4, 61)
 
 
 @dataclass
@@ -218,3 +221,28 @@ def _beir_rows(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             yield line, row | {"relevant": labels[query_id]}
     for query_id, line in lines.items():
         raise FileError(qrels, f"the query {query_id!r} is not in {path.name}.", line)
+
+
+def identifier_queries(
+    index: Iterable[Any], count: int = 50, seed: int = 0
+) -> list[dict[str, Any]]:
+    """Draw codes that at most three chunks of an index hold, each labelled with those chunks.
+
+    They check exact lookup, and say nothing about how people describe their problems.
+    """
+    holders: dict[str, list[str | None]] = defaultdict(list)
+    spelling = {}
+    for chunk in map(to_chunk, index):
+        for key, code in {code.casefold(): code for code in codes_in(chunk.text)}.items():
+            if len(holders[key]) <= _RARE:
+                holders[key].append(chunk.id)
+                spelling[key] = code
+    rare = sorted(key for key, ids in holders.items() if len(ids) <= _RARE and len(key) in _LENGTHS)
+    if not rare:
+        raise ValueError(
+            "The corpus has no rare codes to draw queries from. Give labelled queries."
+        )
+    return [
+        {"query": spelling[key], "relevant": holders[key], "type": "identifier", "generated": True}
+        for key in random.Random(seed).sample(rare, min(count, len(rare)))
+    ]

@@ -15,10 +15,9 @@ from hybrid_rrf.core.results import NOTICE
 from hybrid_rrf.core.settings import RERANK, check_count
 from hybrid_rrf.evaluation import output
 from hybrid_rrf.evaluation.findings import findings
-from hybrid_rrf.evaluation.labels import match_labels
 from hybrid_rrf.evaluation.metrics import Difference, Judge
 from hybrid_rrf.evaluation.queries import ALL, Queries, load_queries
-from hybrid_rrf.evaluation.runs import BEFORE_RERANK, FUSED, QueryRun, run_query
+from hybrid_rrf.evaluation.runs import BEFORE_RERANK, FUSED, QueryRun, match_labels, run_query
 from hybrid_rrf.index.embedding.embedder import LOCAL_PREFIX, to_embedder
 from hybrid_rrf.index.legs import IndexLeg, SemanticLeg
 

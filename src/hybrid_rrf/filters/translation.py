@@ -1,10 +1,9 @@
-"""Put a filter in a store's terms, and read a store's own filter in ours."""
+"""Put a filter in a store's terms, or back in the dictionary form."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, Not, group
+from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, Not
 
 T = TypeVar("T")
 
@@ -63,26 +62,3 @@ def _dictionary_leaf(condition: Condition, negated: bool) -> dict[str, Any] | No
     if op == "$contains" or op in COMPARISONS:
         return {"$not": {key: {op: values[0]}}} if negated else {key: {op: values[0]}}
     return None
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """Where a store's own filters pass less than ours. The defaults assume the strictest store."""
-
-    matches_in_lists: bool = False  # whether "red" equals ["red", "blue"]
-    negation_keeps_missing: bool = False  # whether "not red" passes a chunk without the key
-
-    def meaning(self, where: Filter, negated: bool = False) -> Filter:
-        """What a filter means when it is given to this store, or something narrower."""
-        if isinstance(where, Not):
-            return self.meaning(where.part, not negated)
-        if not isinstance(where, Condition):
-            parts = [self.meaning(part, negated) for part in where.parts]
-            return group(where.needs_all != negated, parts)
-        compares = where.op == "$in" or where.op in COMPARISONS
-        parts = [Not(where) if negated else where]
-        if compares and negated and not self.negation_keeps_missing:
-            parts.append(Condition(where.key, "$exists"))
-        if compares and not negated and not self.matches_in_lists:
-            parts.append(Not(Condition(where.key, "$is_list")))
-        return group(True, parts)

@@ -20,14 +20,14 @@ from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import Filter
 from hybrid_rrf.index.embedding.embedder import LOCAL_PREFIX, choose_embedder, other_model
 from hybrid_rrf.index.embedding.local_model import check_name
-from hybrid_rrf.index.embedding.model_check import ModelCheck
 from hybrid_rrf.index.legs import LexicalLeg, SemanticLeg
+from hybrid_rrf.index.model_check import ModelCheck
+from hybrid_rrf.index.protocol import IndexSettings, Store
 from hybrid_rrf.index.records import checked
 from hybrid_rrf.index.replacement import FormerIds, Replacement
 from hybrid_rrf.index.stores.folder.store import LocalStore
 from hybrid_rrf.index.stores.memory.store import MemoryStore
 from hybrid_rrf.index.stores.mirror import MirrorStore
-from hybrid_rrf.index.stores.protocol import IndexSettings, Store
 from hybrid_rrf.utils.arrays import pages
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from hybrid_rrf.core.concurrency import once
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.index.embedding.embedder import Embedder
-from hybrid_rrf.index.embedding.model_check import ModelCheck
-from hybrid_rrf.index.stores.protocol import Store, View
+from hybrid_rrf.index.model_check import ModelCheck
+from hybrid_rrf.index.protocol import Store, View
 from hybrid_rrf.utils.arrays import Array
 
 

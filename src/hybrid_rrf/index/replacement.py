@@ -16,7 +16,7 @@ from hybrid_rrf.core.identity import (
     place_as_text,
 )
 from hybrid_rrf.filters.tree import Condition, Filter, all_of, passes, typed
-from hybrid_rrf.index.stores.protocol import Store
+from hybrid_rrf.index.protocol import Store
 
 # How many of a derived id's first characters cover its text and place, and its owner as well.
 _CONTENT, _CONTENT_AND_OWNER = 8, 23

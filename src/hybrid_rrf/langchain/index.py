@@ -1,4 +1,4 @@
-"""A HybridIndex as a LangChain `VectorStore`, and as a destination for the indexing API."""
+"""The built-in model and a HybridIndex, as LangChain's embeddings, vector store and index."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,15 +6,30 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from langchain_core.documents import Document
+from langchain_core.embeddings import Embeddings
 from langchain_core.indexing import DeleteResponse, DocumentIndex, UpsertResponse
 from langchain_core.vectorstores import VectorStore
 
 from hybrid_rrf.adapters.langchain.runnables import to_documents
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.identity import to_new_chunk, with_ids
+from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 from hybrid_rrf.index.hybrid_index import HybridIndex
 
 _PARENT_KEY = "doc_id"  # where ParentDocumentRetriever and MultiVectorRetriever note the parent
+
+
+class LocalEmbeddings(Embeddings):
+    """all-MiniLM-L6-v2, or another fastembed model by name, run in this process."""
+
+    def __init__(self, model_name: str = DEFAULT_MODEL) -> None:
+        self.local_model = LocalModel(model_name)
+
+    def embed_documents(self, texts: list[str]) -> list[list[float]]:
+        return [vector.tolist() for vector in self.local_model.documents(texts)]
+
+    def embed_query(self, text: str) -> list[float]:
+        return list(self.local_model.queries([text])[0].tolist())
 
 
 class HybridVectorStore(VectorStore):

@@ -4,9 +4,11 @@ from hybrid_rrf.errors import require
 
 require("llama_index.core", "llama-index")
 
-from hybrid_rrf.llama_index.embeddings import LocalEmbedding  # noqa: E402
+from hybrid_rrf.llama_index.index import (
+    HybridVectorStore,
+    LocalEmbedding,
+)
 from hybrid_rrf.llama_index.nodes import KeepNotice  # noqa: E402
 from hybrid_rrf.llama_index.retriever import HybridRRFRetriever  # noqa: E402
-from hybrid_rrf.llama_index.vector_store import HybridVectorStore  # noqa: E402
 
 __all__ = ["HybridRRFRetriever", "HybridVectorStore", "KeepNotice", "LocalEmbedding"]

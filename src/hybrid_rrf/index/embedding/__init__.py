@@ -1,1 +1,1 @@
-"""Embedding models, and the check that one made a store's vectors."""
+"""Embedding models: one face for every kind, and those that run in this process."""

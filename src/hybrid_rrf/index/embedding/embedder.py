@@ -10,8 +10,8 @@ import numpy as np
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
+from hybrid_rrf.index.protocol import IndexSettings
 from hybrid_rrf.index.records import Staging
-from hybrid_rrf.index.stores.protocol import IndexSettings
 from hybrid_rrf.utils.arrays import VECTOR_TYPE, Array, as_vector, check_dimension, pages
 
 # The name under which an index remembers a model that it can load again by itself.

@@ -20,10 +20,10 @@ from hybrid_rrf.core.nodes import node_fields
 from hybrid_rrf.core.settings import is_number
 from hybrid_rrf.errors import StoreError
 from hybrid_rrf.filters.tree import NOTHING, Filter, passes, typed
+from hybrid_rrf.index.protocol import IndexSettings, Replacing, Store
 from hybrid_rrf.index.stores.memory.masks import Mask
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot
 from hybrid_rrf.index.stores.memory.store import MemoryStore
-from hybrid_rrf.index.stores.protocol import IndexSettings, Replacing, Store
 from hybrid_rrf.utils.arrays import Array, check_dimension
 
 # By default the mirror may be 5 s old, or 20 times the time that catching up takes.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_rrf.index.stores.protocol import IndexSettings
+from hybrid_rrf.index.protocol import IndexSettings
 from hybrid_rrf.lexical.analysis import signature
 from hybrid_rrf.lexical.bm25 import Lexicon
 from hybrid_rrf.lexical.postings import Postings, Segment, Vocabulary

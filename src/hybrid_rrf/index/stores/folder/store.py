@@ -12,11 +12,11 @@ import numpy as np
 from hybrid_rrf.core.concurrency import start
 from hybrid_rrf.errors import StoreError
 from hybrid_rrf.index.embedding.embedder import Embedder
+from hybrid_rrf.index.protocol import IndexSettings
 from hybrid_rrf.index.records import Row
 from hybrid_rrf.index.stores.folder import cache, database, tables
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot
 from hybrid_rrf.index.stores.memory.store import MemoryStore
-from hybrid_rrf.index.stores.protocol import IndexSettings
 from hybrid_rrf.lexical.bm25 import Lexicon
 from hybrid_rrf.utils.arrays import Array
 

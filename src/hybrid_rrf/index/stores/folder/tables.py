@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid_rrf.index.protocol import IndexSettings
 from hybrid_rrf.index.records import Row
-from hybrid_rrf.index.stores.protocol import IndexSettings
 from hybrid_rrf.utils.arrays import Array, pages
 
 SCHEMA = (

@@ -14,10 +14,10 @@ from hybrid_rrf.core.fusion import holds_one_word
 from hybrid_rrf.core.legs import Ranking, Request
 from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.filters.tree import Filter
+from hybrid_rrf.index.protocol import IndexSettings
 from hybrid_rrf.index.records import Row, decode
 from hybrid_rrf.index.stores.memory.masks import Column, Mask, flags_of
 from hybrid_rrf.index.stores.memory.vectors import Vectors
-from hybrid_rrf.index.stores.protocol import IndexSettings
 from hybrid_rrf.lexical.analysis import Analyzer
 from hybrid_rrf.lexical.bm25 import BM25, Lexicon, exact_first
 from hybrid_rrf.utils.arrays import VECTOR_TYPE, Array, check_dimension, leaders, pages, unit

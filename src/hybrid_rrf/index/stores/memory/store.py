@@ -9,9 +9,9 @@ from weakref import WeakSet
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import giving_way
 from hybrid_rrf.filters.tree import Filter
+from hybrid_rrf.index.protocol import IndexSettings, Replacing, Store
 from hybrid_rrf.index.records import Row
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot
-from hybrid_rrf.index.stores.protocol import IndexSettings, Replacing, Store
 from hybrid_rrf.utils.arrays import check_dimension
 
 

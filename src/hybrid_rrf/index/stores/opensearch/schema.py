@@ -9,10 +9,10 @@ import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.settings import MAX_DEPTH
+from hybrid_rrf.index.protocol import IndexSettings
 from hybrid_rrf.index.records import Row, decode
 from hybrid_rrf.index.stores.opensearch import filter_terms
 from hybrid_rrf.index.stores.opensearch.filter_terms import Json
-from hybrid_rrf.index.stores.protocol import IndexSettings
 from hybrid_rrf.lexical.analysis import MARKS
 from hybrid_rrf.utils.arrays import VECTOR_TYPE, Array, unit
 

@@ -1,4 +1,4 @@
-"""A HybridIndex as a LlamaIndex vector store."""
+"""The built-in model and a HybridIndex, as LlamaIndex's embedding and vector store."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from llama_index.core.base.embeddings.base import BaseEmbedding
 from llama_index.core.bridge.pydantic import PrivateAttr
 from llama_index.core.schema import BaseNode, Document, QueryBundle, TextNode
 from llama_index.core.vector_stores.types import (
@@ -21,6 +22,7 @@ from hybrid_rrf.core.concurrency import off_loop
 from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import all_of
+from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.legs import SemanticLeg
 from hybrid_rrf.llama_index.nodes import to_node
@@ -31,6 +33,29 @@ _HYBRID_MODES, _LEXICAL_MODES = ("default", "hybrid", "semantic_hybrid"), ("text
 # Cosines to our own vector for a query: the same model's, and that of the query's mean with
 # other texts, as HyDE makes it.
 _SAME_MODEL, _RELATED = 0.95, 0.7
+
+
+class LocalEmbedding(BaseEmbedding):
+    """all-MiniLM-L6-v2, or another fastembed model by name, run in this process."""
+
+    model_name: str = DEFAULT_MODEL
+
+    @property
+    def local_model(self) -> LocalModel:
+        """The model, which is loaded once for the whole process."""
+        return LocalModel(self.model_name)
+
+    def _get_query_embedding(self, query: str) -> list[float]:
+        return list(self.local_model.queries([query])[0].tolist())
+
+    async def _aget_query_embedding(self, query: str) -> list[float]:
+        return await asyncio.to_thread(self._get_query_embedding, query)
+
+    def _get_text_embedding(self, text: str) -> list[float]:
+        return self._get_text_embeddings([text])[0]
+
+    def _get_text_embeddings(self, texts: list[str]) -> list[list[float]]:
+        return [vector.tolist() for vector in self.local_model.documents(texts)]
 
 
 class HybridVectorStore(BasePydanticVectorStore):

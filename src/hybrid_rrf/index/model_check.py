@@ -10,7 +10,7 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import ForkSafeLock
 from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.index.embedding.embedder import Embedder
-from hybrid_rrf.index.stores.protocol import Store
+from hybrid_rrf.index.protocol import Store
 from hybrid_rrf.utils.arrays import Array, unit
 
 # Cosines. One model in int8 and in float32 agrees to .99; its closest relatives reach .7.
