@@ -93,11 +93,7 @@ class HybridRetriever(Options):
         index = HybridIndex.from_vector_store(store, embedding, **_index_options(settings))
         return cls._over(index, settings)
 
-    @classmethod
-    def from_chroma(cls, store: Any, embedding: Any = ..., **settings: Any) -> Self:
-        """`from_vector_store`, for Chroma."""
-        index = HybridIndex.from_chroma(store, embedding, **_index_options(settings))
-        return cls._over(index, settings)
+    from_chroma = from_vector_store
 
     @classmethod
     def _from_chunks(cls, chunks: Iterable[Any], embedding: Any, settings: dict[str, Any]) -> Self:

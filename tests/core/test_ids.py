@@ -50,7 +50,7 @@ def test_derived_ids_never_change():
 
 
 def test_which_ids_look_derived():
-    assert all(map(is_derived, ["d1eb41a5504881b5310263f0", "d1eb41a5504881b5310263f0-2"]))
+    assert not is_derived("507f1f77bcf86cd799439011")  # as MongoDB makes them
     others = [RANDOM, str(uuid.uuid5(uuid.NAMESPACE_URL, "m")), uuid.uuid4().hex, "faq.md#1"]
     assert not any(map(is_derived, others))
 

@@ -15,8 +15,8 @@ from hybrid_rrf.filters.tree import Condition, Filter, Not, group, look_up, type
 T = TypeVar("T")
 
 _UUID4 = re.compile(r"(?i)[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[89ab][\da-f]{3}-?[\da-f]{12}")
-# Ours are of version 8, which is free for custom layouts. Release 0.1 derived 24 hex digits.
-_DERIVED = re.compile(r"[\da-f]{8}-[\da-f]{4}-8bf5-a[\da-f]{3}-[\da-f]{12}|[\da-f]{24}(-\d+)?")
+# Ours are of version 8, which is free for custom layouts.
+_DERIVED = re.compile(r"[\da-f]{8}-[\da-f]{4}-8bf5-a[\da-f]{3}-[\da-f]{12}")
 _OWNERS = ("tenant", "user", "owner", "org", "organization", "workspace", "account", "customer")
 _OWNER_KEYS = (*(name + ending for name in _OWNERS for ending in ("", "_id", "Id")), "namespace")
 _VOLATILE = re.compile(
@@ -108,7 +108,7 @@ def is_random(id_: str) -> bool:
 
 
 def is_derived(id_: str) -> bool:
-    """Whether an id has the form of those that we derive, or that release 0.1 did."""
+    """Whether an id has the form of those that we derive."""
     return _DERIVED.fullmatch(id_) is not None
 
 

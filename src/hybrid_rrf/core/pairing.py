@@ -25,7 +25,7 @@ _ADDED_KEYS = frozenset(
     | {"score", "_score", "relevance_score", "distance", "_distance", "retrieval_score"}
 )
 _CHOSEN, _DERIVED, _MADE_UP, _MISSING = range(4)  # a pair keeps the id that comes first here
-_HASH_LENGTHS = frozenset({24, 32, 36})  # of the ids that may be random or derived
+_HASH_LENGTHS = frozenset({32, 36})  # of the ids that may be random or derived
 
 _PAIRED = "Matched across legs by fingerprint, as their ids differ. assign_ids gives stable ones."
 _AMBIGUOUS = (

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from hybrid_rrf.backends.registry import attached, backend_for, own_embedding
+from hybrid_rrf.backends.registry import attached, own_embedding
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.chunks import Chunk, encodable
 from hybrid_rrf.core.identity import PlaceKeys
@@ -21,11 +21,12 @@ from hybrid_rrf.filters.tree import Filter
 from hybrid_rrf.index.embedding.embedder import LOCAL_PREFIX, choose_embedder, other_model
 from hybrid_rrf.index.embedding.local_model import check_name
 from hybrid_rrf.index.legs import LexicalLeg, SemanticLeg
+from hybrid_rrf.index.migrations import FormerIds
 from hybrid_rrf.index.model_check import ModelCheck
 from hybrid_rrf.index.protocol import IndexSettings, Store
 from hybrid_rrf.index.records import checked
-from hybrid_rrf.index.replacement import FormerIds, Replacement
-from hybrid_rrf.index.stores.folder.store import LocalStore
+from hybrid_rrf.index.replacement import Replacement
+from hybrid_rrf.index.stores.folder.store import FolderStore
 from hybrid_rrf.index.stores.memory.store import MemoryStore
 from hybrid_rrf.index.stores.mirror import MirrorStore
 from hybrid_rrf.utils.arrays import pages
@@ -65,7 +66,7 @@ class HybridIndex:
         check_model: bool = True,
         reembed: bool = False,
     ) -> None:
-        store = MemoryStore() if path is None else LocalStore(Path(path))
+        store = MemoryStore() if path is None else FolderStore(Path(path))
         keys = {"search_metadata": search_metadata, "place_keys": place_keys}
         self._open(store, embedding, check_model, reembed, language=language, k1=k1, b=b, **keys)
 
@@ -83,11 +84,7 @@ class HybridIndex:
         embedding = own_embedding(backend) if embedding is ... else embedding
         return cls.__new__(cls)._open(MirrorStore(backend, max_staleness), embedding, **options)
 
-    @classmethod
-    def from_chroma(cls, collection: Any, embedding: Any = ..., **options: Any) -> Self:
-        """`from_vector_store`, for a chromadb collection or either framework's Chroma store."""
-        require("chromadb", "chroma")
-        return cls.from_vector_store(backend_for(collection) or collection, embedding, **options)
+    from_chroma = from_vector_store
 
     @classmethod
     def from_opensearch(
@@ -130,13 +127,12 @@ class HybridIndex:
         replacement = Replacement(
             self._store, keys, self._former_ids, chunks, where, replace_sources
         )
-        if self._embedder and chunks:
-            self._model_check.check_write(self._embedder, chunks)
+        if (leg := self._semantic) and chunks:
+            leg.model_check.check_write(chunks)
             self._reuse_vectors(chunks, replacement)
-            embedded = self._embedder.fill(chunks, progress)
-            self._store.write(chunks, replacement.ids)
-            self._embedder.forget(embedded)
-            self._model_check.written()
+            with leg.embedder.filled(chunks, progress):
+                self._store.write(chunks, replacement.ids)
+            leg.model_check.has_passed = True  # which spares the first query a check
         elif self.settings.model and chunks:
             raise StoreError(
                 "This index has vectors, but was opened with embedding=None, so new chunks would "
@@ -234,12 +230,14 @@ class HybridIndex:
         settings = replace(stored or IndexSettings(), **changes)
         embedder = choose_embedder(embedding, stored, settings.search_metadata)
         model = embedder.name if embedder else None
-        self._model_check = ModelCheck(store, check_model)
+        semantic = embedder and SemanticLeg(
+            store, embedder, ModelCheck(store, embedder, check_model)
+        )
         if isinstance(embedding, str) and not (stored and stored.model == model):
             check_name(embedding)  # before the index remembers it
         if stored is None:
             settings = replace(settings, model=model)
-        elif reembed and isinstance(store, LocalStore):
+        elif reembed and isinstance(store, FolderStore):
             if model and model == stored.model and not model.startswith(LOCAL_PREFIX):
                 model += " (re-embedded)"  # two models may share a name, and readers go by it
             store.reembed(embedder and replace(embedder, name=str(model)))
@@ -249,34 +247,35 @@ class HybridIndex:
                 f"The index's vectors were made with search_metadata={list(stored.search_metadata)}"
                 ". To change that, pass reembed=True as well, or copy_to a new index."
             )
-        elif embedder and model != stored.model:
+        elif semantic and model != stored.model:
             if stored.model is None:
-                raise other_model(stored, embedder.name)
+                raise other_model(stored, str(model))
             # A wrapper, such as a cache, changes the name alone. Otherwise, fail early.
             store.open(stored)
-            self._model_check.check_stored(embedder)
+            semantic.model_check.check_stored()
         store.open(settings)
 
-        self._store, self._embedder, self.settings = store, embedder, settings
+        self._store, self._semantic, self.settings = store, semantic, settings
         self._former_ids = FormerIds(store, settings.place_keys)
         self.legs: dict[str, Leg] = {"lexical": LexicalLeg(store)}
-        if embedder:
-            self.legs["semantic"] = SemanticLeg(store, embedder, self._model_check)
+        if semantic:
+            self.legs["semantic"] = semantic
         self.plan = Plan(self.legs, Options(place_keys=settings.place_keys))
         return self
 
     def _subset(self, ids: Sequence[str]) -> "HybridIndex":
         """Some chunks as an index in memory. Filters cannot name ids."""
         options = {name: value for name, value in vars(self.settings).items() if name != "model"}
-        subset = HybridIndex(None, self._embedder, check_model=False, **options)
+        embedder = self._semantic and self._semantic.embedder
+        subset = HybridIndex(None, embedder, check_model=False, **options)
         subset.upsert(self._store.find(ids, vectors=True))
         return subset
 
     def _can_use_vectors_of(self, source: "HybridIndex") -> bool:
-        if not self._embedder or self.settings.search_metadata != source.settings.search_metadata:
+        if not self._semantic or self.settings.search_metadata != source.settings.search_metadata:
             return False
-        if self._model_check.enabled:
-            return self._model_check.recognises(self._embedder, source._store)
+        if self._semantic.model_check.enabled:
+            return self._semantic.model_check.recognises(source._store)
         return self.settings.model == source.settings.model
 
     def _reuse_vectors(self, chunks: Sequence[Chunk], replacement: Replacement) -> None:

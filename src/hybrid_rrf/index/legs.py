@@ -70,12 +70,12 @@ class SemanticLeg(IndexLeg):
         return self.store.in_memory and bool(self.embedded)
 
     def for_batch(self, queries: Sequence[str]) -> Leg:
-        self.model_check.check_stored(self.embedder)
+        self.model_check.check_stored()
         vectors = self.embedder.queries(queries)
         return replace(self, embedded=dict(zip(queries, vectors, strict=True))) if vectors else self
 
     def embed(self, text: str) -> Array:
         """A query's vector, by the model that made the store's."""
         if not self.model_check.has_passed:
-            self.model_check.check_stored(self.embedder)
+            self.model_check.check_stored()
         return self.embedded[text] if text in self.embedded else self.embedder.query(text)

@@ -1,7 +1,6 @@
 """Know a model by what it outputs: embed a few stored texts again, and compare the vectors."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -10,6 +9,7 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import ForkSafeLock
 from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.index.embedding.embedder import Embedder
+from hybrid_rrf.index.migrations import follow_prefixes, may_lack_prefixes
 from hybrid_rrf.index.protocol import Store
 from hybrid_rrf.utils.arrays import Array, unit
 
@@ -23,41 +23,35 @@ _BEST_LENGTH, _CUTS = 500, (250, 500, 1000, 2000, 4000)
 class ModelCheck:
     """Holds an embedder to a store's vectors, and to the first ones that are given. Once each."""
 
-    def __init__(self, store: Store, enabled: bool) -> None:
-        self._store, self.enabled = store, enabled
-        self._lock = ForkSafeLock()
-        self.has_passed = self._given_checked = False
+    def __init__(self, store: Store, embedder: Embedder, enabled: bool) -> None:
+        self._store, self._embedder, self.enabled = store, embedder, enabled
+        self._lock, self._given_passed = ForkSafeLock(), False
+        self.has_passed = not (enabled or may_lack_prefixes(embedder))
 
-    def check_stored(self, embedder: Embedder) -> None:
+    def check_stored(self) -> None:
         """Raise unless the embedder made the stored vectors. An empty store proves nothing."""
-        if self.has_passed or not (self.enabled or embedder.unprefixed):
-            return
         with self._lock:
             if not self.has_passed:
-                chunks = _first_chunks(self._store)
-                self._require(embedder, _sample(chunks), "the stored vectors")
+                chunks = list(islice(self._store.find(vectors=True), _READ_CHUNKS))
+                self._require(_sample(chunks), "the stored vectors")
                 self.has_passed = bool(chunks)
 
-    def check_write(self, embedder: Embedder, chunks: Sequence[Chunk]) -> None:
+    def check_write(self, chunks: Sequence[Chunk]) -> None:
         """Raise unless the embedder made the stored vectors, and those that come with chunks."""
-        self.check_stored(embedder)
-        if not self._given_checked and (given := _sample(chunks)):
-            self._require(embedder, given, "the vectors that were given")
-            self._given_checked = True
+        self.check_stored()
+        if not self._given_passed and (given := _sample(chunks)):
+            self._require(given, "the vectors that were given")
+            self._given_passed = True
 
-    @staticmethod
-    def recognises(embedder: Embedder, store: Store) -> bool:
+    def recognises(self, store: Store) -> bool:
         """Whether the embedder made another store's vectors."""
-        chunks = _sample(_first_chunks(store))
-        return bool(chunks) and _reproduces(embedder, chunks)
+        chunks = _sample(islice(store.find(vectors=True), _READ_CHUNKS))
+        return bool(chunks) and _reproduces(self._embedder, chunks)
 
-    def written(self) -> None:
-        """Note that the store holds checked vectors now, which spares the first query a check."""
-        self.has_passed = True
-
-    def _require(self, embedder: Embedder, chunks: Sequence[Chunk], vectors: str) -> None:
+    def _require(self, chunks: Sequence[Chunk], vectors: str) -> None:
+        embedder = self._embedder
         if chunks and not self.has_passed:
-            _follow_prefixes(embedder, chunks)
+            follow_prefixes(embedder, lambda model: _agreement(model, chunks).mean(), _SAME_MODEL)
         if not (chunks and self.enabled) or _reproduces(embedder, chunks):
             return
         theirs, ours = len(chunks[0].vector), len(embedder.documents([chunks[0].text])[0])
@@ -74,23 +68,11 @@ class ModelCheck:
         )
 
 
-def _first_chunks(store: Store) -> list[Chunk]:
-    return list(islice(store.find(vectors=True), _READ_CHUNKS))
-
-
 def _sample(chunks: Iterable[Chunk]) -> list[Chunk]:
     """A few of the first chunks, whose vectors can be compared."""
     with_vectors = islice((chunk for chunk in chunks if chunk.vector is not None), _READ_CHUNKS)
     usable = [chunk for chunk in with_vectors if chunk.text.strip() and np.any(chunk.vector)]
     return sorted(usable, key=lambda chunk: abs(len(chunk.text) - _BEST_LENGTH))[:_COMPARED_CHUNKS]
-
-
-def _follow_prefixes(embedder: Embedder, chunks: Sequence[Chunk]) -> None:
-    """Leave a model's prefixes out if the vectors were made without them."""
-    if model := embedder.unprefixed:
-        bare = replace(embedder, embed_documents=model.documents)
-        if _agreement(bare, chunks).mean() > max(_agreement(embedder, chunks).mean(), _SAME_MODEL):
-            embedder.embed_documents, embedder.embed_queries = model.documents, model.queries
 
 
 def _reproduces(embedder: Embedder, chunks: Sequence[Chunk]) -> bool:

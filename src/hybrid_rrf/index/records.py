@@ -12,16 +12,14 @@ from hybrid_rrf.core.concurrency import giving_way
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys, to_new_chunk, with_ids
 from hybrid_rrf.core.nodes import node_fields
 from hybrid_rrf.filters.tree import typed
-from hybrid_rrf.utils.arrays import VECTOR_TYPE, Array, as_vector
+from hybrid_rrf.utils.arrays import as_vector
 
 MAX_TEXT_LENGTH = 10_000_000
 MAX_METADATA_NESTING = 64
 
-_FIRST_BLOCK_ROWS, _BLOCK_BYTES = 64, 40_000_000
 _JSON_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_decode = json.JSONDecoder().raw_decode  # `loads` takes twice as long, to look for spaces
 
 
 class Row(NamedTuple):
@@ -41,34 +39,6 @@ class Row(NamedTuple):
         return cls(0, chunk.id or "", chunk.text, _encode(chunk.metadata), node, chunk.vector)
 
 
-class Staging:
-    """Holds a batch's vectors in large blocks, which go back to the system when they are freed.
-
-    A small array for each vector would stay in the process's heap for good.
-    """
-
-    def __init__(self) -> None:
-        self._block: Array = np.empty((0, 0), VECTOR_TYPE)
-        self._used = 0
-
-    def copy_of(self, rows: Array) -> Array:
-        """A copy of some vectors, in a block."""
-        count, size = rows.shape
-        if self._used + count > len(self._block) or size != self._block.shape[1]:
-            is_large = self._used + count > _FIRST_BLOCK_ROWS
-            room = count + _BLOCK_BYTES // rows[0].nbytes if is_large else _FIRST_BLOCK_ROWS
-            self._block, self._used = np.empty((room, size), VECTOR_TYPE), 0
-        copy = self._block[self._used : self._used + count]
-        copy[:] = rows
-        self._used += count
-        return copy
-
-
-def decode(id_: str | None, text: str, metadata: str, node: str | None) -> Chunk:
-    """The chunk for a row."""
-    return Chunk(id_, text, _decode(metadata)[0], node and _decode(node)[0])
-
-
 def checked(
     documents: Iterable[Any], keys: PlaceKeys = DEFAULT_PLACE_KEYS, store: object = None
 ) -> list[Chunk]:
@@ -76,8 +46,7 @@ def checked(
     if isinstance(documents, str | Mapping) or hasattr(documents, "metadata"):
         raise TypeError("Give a list or other iterable of chunks, such as [document].")
     chunks: dict[str | None, Chunk] = {}
-    staging = Staging()
-    copies = (_storable(to_new_chunk(d), at, staging, store) for at, d in enumerate(documents))
+    copies = (_storable(to_new_chunk(d), at, store) for at, d in enumerate(documents))
     for chunk in with_ids(giving_way(copies), keys):
         first = chunks.setdefault(chunk.id, chunk)
         if first is not chunk and (
@@ -90,7 +59,8 @@ def checked(
     return list(chunks.values())
 
 
-def _storable(chunk: Chunk, position: int, staging: Staging, store: object) -> Chunk:
+def _storable(chunk: Chunk, position: int, store: object) -> Chunk:
+    name = repr(chunk.id) if chunk.id else f"number {position + 1}"
     try:
         if not isinstance(chunk.text, str):
             raise ValueError(f"its text is a {type(chunk.text).__name__}, not a string")
@@ -100,12 +70,8 @@ def _storable(chunk: Chunk, position: int, staging: Staging, store: object) -> C
             raise ValueError("its metadata is not a dictionary")
         metadata = _plain(chunk.metadata, "metadata", 0)
     except ValueError as error:
-        name = repr(chunk.id) if chunk.id else f"number {position + 1}"
         raise ValueError(f"Cannot store chunk {name}: {error}. Nothing was written.") from None
-    vector = chunk.vector
-    if vector is not None:
-        vector = as_vector(vector, f"chunk {chunk.id or position + 1!r}")
-        vector = staging.copy_of(vector[None])[0]
+    vector = None if chunk.vector is None else as_vector(chunk.vector, f"chunk {name}")
     node = node_fields(chunk.node, store)
     return Chunk(encodable(chunk.id), repaired(chunk.text), metadata, node, vector)
 

@@ -1,7 +1,6 @@
 """Which stored chunks an upsert replaces, and when it must be refused instead."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hybrid_rrf.core.chunks import Chunk, encodable
@@ -9,58 +8,15 @@ from hybrid_rrf.core.identity import (
     DerivedId,
     PlaceKeys,
     digest,
-    fingerprint,
     is_derived,
     is_volatile,
     other_metadata,
-    place_as_text,
 )
 from hybrid_rrf.filters.tree import Condition, Filter, all_of, passes, typed
+from hybrid_rrf.index.migrations import FormerIds
 from hybrid_rrf.index.protocol import Store
 
-# How many of a derived id's first characters cover its text and place, and its owner as well.
-_CONTENT, _CONTENT_AND_OWNER = 8, 23
-_UUID_LENGTH = 36
 _LARGE_BATCH = 1000
-
-
-class FormerIds:
-    """Finds the ids that chunks were given by release 0.1, or before their owner's key was named.
-
-    Such an id starts like today's. To find it, each source's stored chunks are read once.
-    """
-
-    def __init__(self, store: Store, keys: PlaceKeys) -> None:
-        self._store, self._keys = store, keys
-        self._read_sources: set[str] = set()
-        self._ids: dict[tuple[str, str], set[str]] = defaultdict(set)
-
-    def of(self, chunks: Sequence[Chunk]) -> list[list[str]]:
-        """For each chunk with a derived id, other ids under which it may be stored."""
-        sources = [place_as_text(chunk, self._keys)[0] for chunk in chunks]
-        self._read({s: c for s, c in zip(sources, chunks, strict=True) if s is not None})
-        found, seen = [], Counter[str]()
-        for source, chunk in zip(sources, chunks, strict=True):
-            if source is None:  # there is no source to read, but the old id can be worked out
-                old = fingerprint(chunk, self._keys)
-                seen[old] += 1
-                found.append([old if seen[old] == 1 else f"{old}-{seen[old]}"])
-            else:
-                current = str(chunk.id)[:_CONTENT_AND_OWNER]
-                alike = self._ids.get(self._key(chunk), ())
-                found.append(sorted(id_ for id_ in alike if not id_.startswith(current)))
-        return found
-
-    def _read(self, by_source: dict[str, Chunk]) -> None:
-        if unread := by_source.keys() - self._read_sources:
-            sources = (self._keys.source_of(by_source[name].fields) for name in unread)
-            for stored in self._store.find(None, self._keys.from_sources(sources)):
-                if is_derived(str(stored.id)):
-                    self._ids[self._key(stored)].add(str(stored.id))
-            self._read_sources |= unread
-
-    def _key(self, chunk: Chunk) -> tuple[str, str]:
-        return str(chunk.id)[:_CONTENT], digest(self._keys.owner_of(chunk.metadata))
 
 
 @dataclass
@@ -80,7 +36,7 @@ class Replacement:
         self._derived = []
         for chunk in self.chunks:
             chunk.id = str(chunk.id)
-            if len(chunk.id) == _UUID_LENGTH and is_derived(chunk.id):
+            if is_derived(chunk.id):
                 self._derived.append(chunk)
 
     def ids(self) -> list[str]:

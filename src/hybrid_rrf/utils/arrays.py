@@ -35,7 +35,7 @@ def leaders(scores: Array, count: int) -> Array:
 def as_vector(values: Any, owner: str) -> Array:
     """A finite float32 vector, or an error that names whose it is."""
     try:
-        vector = np.asarray(values, VECTOR_TYPE)
+        vector = np.asarray(values, VECTOR_TYPE, order="C")
     except (TypeError, ValueError):
         vector = np.zeros(0, VECTOR_TYPE)
     if vector.ndim != 1 or not len(vector):

@@ -1,8 +1,9 @@
 """One face for every kind of embedding model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 from hybrid_rrf.index.protocol import IndexSettings
-from hybrid_rrf.index.records import Staging
 from hybrid_rrf.utils.arrays import VECTOR_TYPE, Array, as_vector, check_dimension, pages
 
 # The name under which an index remembers a model that it can load again by itself.
@@ -29,11 +29,12 @@ class Embedder:
     name: str
     embed_documents: Embed
     embed_queries: Embed
-    # Whether several queries may go as documents in one call. None until that has been tried.
-    symmetric: bool | None = False
-    batches_queries: bool = True
+    # Whether several queries can be embedded in one call. None if that needs `embed_documents`,
+    # until it has been tried.
+    batches_queries: bool | None = True
     search_metadata: Sequence[str] = ()
-    unprefixed: LocalModel | None = None  # the model as release 0.1 ran it, if that differs
+    local_model: LocalModel | None = None
+    _embed_together: Embed | None = field(default=None, init=False)
     # Vectors that are paid for and not yet stored, by text. Trying a write again uses them.
     _unwritten: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
 
@@ -48,39 +49,35 @@ class Embedder:
 
     def queries(self, texts: Sequence[str]) -> list[Array] | None:
         """The vectors of several queries, if the model can embed them together."""
-        if self.batches_queries:
-            return list(self._run(self.embed_queries, list(texts)))
-        if self.symmetric is None:
+        if self.batches_queries is None:
             # Many models put an instruction before a query, and their interface does not say so.
-            self.symmetric = False
-            [as_document] = self.documents([texts[0]])
-            self.symmetric = np.allclose(as_document, self.query(texts[0]), atol=1e-4)
-        return list(self.documents(list(texts))) if self.symmetric else None
+            self.batches_queries = False
+            if np.allclose(self.documents([texts[0]])[0], self.query(texts[0]), atol=1e-4):
+                self._embed_together, self.batches_queries = self.embed_documents, True
+        embed = self._embed_together or self.embed_queries
+        return list(self._run(embed, list(texts))) if self.batches_queries else None
 
-    def fill(self, chunks: Sequence[Chunk], progress: bool) -> list[str]:
-        """Give a vector to each chunk that has none, and return the texts for `forget`."""
+    @contextmanager
+    def filled(self, chunks: Sequence[Chunk], progress: bool) -> Iterator[None]:
+        """Give a vector to each chunk that has none, for the write that follows."""
         bare = [chunk for chunk in chunks if chunk.vector is None]
         texts = [searched_text(chunk, self.search_metadata) for chunk in bare]
         vectors = {text: self._unwritten.get(text) for text in texts}
         if len(self._unwritten) > len(texts) + _MAX_UNWRITTEN:
             self._unwritten.clear()
         missing = [text for text, vector in vectors.items() if vector is None]
-        staging = Staging()
         paged = _with_progress if progress and len(missing) > _PAGE else pages
         for page in paged(missing, _PAGE):
-            embedded = dict(zip(page, staging.copy_of(self.documents(page)), strict=True))
+            embedded = dict(zip(page, self.documents(page), strict=True))
             vectors.update(embedded)
             self._unwritten.update(embedded)
         for chunk, text in zip(bare, texts, strict=True):
             chunk.vector = vectors[text]
-        expected = next((len(chunk.vector) for chunk in [*bare[:1], *chunks[:1]]), None)
         for chunk in chunks:
-            if len(chunk.vector) != expected:
-                check_dimension(len(chunk.vector), expected, f"chunk {chunk.id!r}")
-        return texts
-
-    def forget(self, texts: Sequence[str]) -> None:
-        """Let go of the vectors of texts that have been written."""
+            check_dimension(
+                len(chunk.vector), len((bare or chunks)[0].vector), f"chunk {chunk.id!r}"
+            )
+        yield
         for text in texts:
             self._unwritten.pop(text, None)
 
@@ -92,7 +89,7 @@ class Embedder:
                 "It must take a list of texts and return one vector for each."
             )
         with suppress(TypeError, ValueError):
-            rows = np.asarray(vectors, VECTOR_TYPE)
+            rows = np.array(vectors, VECTOR_TYPE)
             if rows.ndim == 2 and rows.size and np.isfinite(rows).all():
                 return rows
         for text, vector in zip(texts, vectors, strict=True):  # find the one to blame
@@ -129,20 +126,16 @@ def to_embedder(model: Any) -> Embedder:
         return model
     local = LocalModel(model) if isinstance(model, str) else getattr(model, "local_model", None)
     if isinstance(local, LocalModel):
-        bare = LocalModel(local.name, prefixes=False) if local.passage_prefix else None
-        return Embedder(LOCAL_PREFIX + local.name, local.documents, local.queries, unprefixed=bare)
+        return Embedder(
+            LOCAL_PREFIX + local.name, local.documents, local.queries, local_model=local
+        )
     for documents, query in (
         ("embed_documents", "embed_query"),
         ("get_text_embedding_batch", "get_query_embedding"),
     ):
         if hasattr(model, documents):
-            return Embedder(
-                _name_of(model),
-                getattr(model, documents),
-                _one_by_one(getattr(model, query)),
-                symmetric=None,
-                batches_queries=False,
-            )
+            one_by_one = partial(map, getattr(model, query))
+            return Embedder(_name_of(model), getattr(model, documents), one_by_one, None)
     if callable(model):  # Chroma's embedding functions have a second method for queries
         return Embedder(_name_of(model), model, getattr(model, "embed_query", model))
     raise TypeError(
@@ -158,10 +151,6 @@ def _with_progress(texts: list[str], size: int) -> Iterator[list[str]]:
         for page in pages(texts, size):
             yield page
             bar.update(len(page))
-
-
-def _one_by_one(embed: Callable[[str], Any]) -> Embed:
-    return lambda texts: [embed(text) for text in texts]
 
 
 def _name_of(model: Any) -> str:

@@ -68,7 +68,7 @@ class MirrorStore(Store):
             # Under steady traffic no query waits. If this read fails, one that is due will raise.
             self._reading_since = now
             start(partial(self._catch_up, now))
-        return MirrorView(self, self._mirror.view())
+        return MirrorView(self.backend, self._mirror.view())
 
     def find(
         self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
@@ -109,15 +109,6 @@ class MirrorStore(Store):
     def refresh(self) -> None:
         self._catch_up(math.inf)
 
-    def repair(self, ids: Sequence[str]) -> None:
-        """Correct the mirror for ids that a query found out of date, without making it wait."""
-
-        def copy() -> None:
-            with self._lock:
-                self._copy(ids)
-
-        start(copy)
-
     def _catch_up(self, moment: float) -> None:
         """Take in the database's state, unless another thread has done so since a moment."""
         with self._lock:
@@ -150,9 +141,9 @@ class MirrorStore(Store):
 class MirrorView(Remote):
     """Ranks by the mirror or by the database, and always takes chunks from the database."""
 
-    def __init__(self, store: MirrorStore, mirror: Snapshot) -> None:
-        super().__init__(self._current)
-        self._store, self._backend, self._mirror = store, store.backend, mirror
+    def __init__(self, backend: Backend, mirror: Snapshot) -> None:
+        super().__init__(backend.get)
+        self._backend, self._mirror = backend, mirror
 
     def lexical(self, request: Request) -> Ranking:
         return self._from_database(self._mirror.lexical(request))
@@ -189,19 +180,6 @@ class MirrorView(Remote):
     def _from_database(self, ranking: Ranking) -> Ranking:
         """The same hits, with their chunks as the database has them now."""
         return replace(ranking, hits=(), source=self, filtered=True, made_up_ids=False)
-
-    def _current(self, ids: Sequence[str]) -> list[Chunk]:
-        """Chunks as the database has them now. The mirror is put right where it differs."""
-        found = {chunk.id: chunk for chunk in self._backend.get(ids)}
-        stale = [
-            id_
-            for id_, mirrored in zip(ids, self._mirror.fetch(ids), strict=True)
-            if found.get(id_) != mirrored
-            and (id_ not in found or _mirrored(found[id_]) != mirrored)
-        ]
-        if stale:
-            self._store.repair(stale)
-        return list(found.values())
 
 
 def _mirrored(chunk: Chunk) -> Chunk:

@@ -1,4 +1,4 @@
-"""The embedded index's SQLite file: how to create, open and lock it."""
+"""The folder's SQLite file: how to create, open and lock it."""
 
 import os
 import sqlite3

@@ -1,9 +1,9 @@
-"""The embedded store: SQLite is the record, and each process searches a snapshot of it."""
+"""The folder store: SQLite is the record, and each process searches a snapshot of it."""
 
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,13 +18,13 @@ from hybrid_rrf.index.stores.folder import cache, database, tables
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot
 from hybrid_rrf.index.stores.memory.store import MemoryStore
 from hybrid_rrf.lexical.bm25 import Lexicon
-from hybrid_rrf.utils.arrays import Array
 
 # The cache is written again once this many rows, and this share of all rows, are not in it.
 _UNCACHED_ROWS, _UNCACHED_SHARE = 1000, 0.05
+_SHARE_TO_RELOAD = 0.1  # with more new rows, reading all and the cache beats analysing those
 
 
-class LocalStore(MemoryStore):
+class FolderStore(MemoryStore):
     """Memory follows the file, whoever wrote to it.
 
     A writer makes the next snapshot and the cache before it commits. Until then queries go on
@@ -49,15 +49,15 @@ class LocalStore(MemoryStore):
 
     def stored_settings(self) -> IndexSettings | None:
         with self._read_lock, database.reported(self.folder):
-            return tables.state(self._fresh_reader()).settings
+            return tables.state(self._fresh_reader())[0]
 
     def open(self, settings: IndexSettings) -> None:
         self._model = settings.model
         if self.stored_settings() != settings:
             with self._writing() as writer:
-                self._check_model(tables.state(writer).settings or settings)
+                self._check_model(tables.state(writer)[0] or settings)
                 tables.write_settings(writer, settings)
-                self._prepare(self._read(writer, Snapshot(settings), None))
+                self._prepare(self._load(writer, settings))
 
     def reembed(self, embedder: Embedder | None) -> None:
         """Give every chunk a new vector, in one transaction at the end."""
@@ -65,10 +65,11 @@ class LocalStore(MemoryStore):
         self.open(settings)
         before = self.view()
         chunks = list(self.find())
-        if embedder:
-            embedder.fill(chunks, progress=True)
         settings = replace(settings, model=embedder.name if embedder else None)
-        with self._writing() as writer:
+        with (
+            embedder.filled(chunks, True) if embedder else nullcontext(),
+            self._writing() as writer,
+        ):
             if self.view() is not before:
                 raise StoreError("The index changed while it was re-embedded. Run it again.")
             rows = [Row.of(chunk) for chunk in chunks]
@@ -88,13 +89,11 @@ class LocalStore(MemoryStore):
             return self._snapshot
 
     def close(self) -> None:
-        try:
-            with self._write_lock, database.reported(self.folder):
-                if database.is_writable(self.folder):
-                    self._erase_deleted_text()
-        finally:
-            self._pause()
-            self._resume()
+        with self._idle():
+            pass
+        with self._write_lock, database.reported(self.folder):
+            if database.is_writable(self.folder):
+                self._erase_deleted_text()
 
     @contextmanager
     def _transaction(self) -> Iterator[Snapshot]:
@@ -125,6 +124,8 @@ class LocalStore(MemoryStore):
         table = self._snapshot.table
         dying = self._snapshot.rows_of([*removed, *(row.id for row in rows)])
         old = [(table.numbers[row], table.ids[row]) for row in dying]
+        if old:
+            tables.trim_removals(self._writer)
         first = tables.take_numbers(self._writer, len(rows) + len(old))
         rows = [Row(number, *row[1:]) for number, row in enumerate(rows, first)]
         writing = start(lambda: tables.write(self._writer, rows, old, first + len(rows)))
@@ -157,50 +158,35 @@ class LocalStore(MemoryStore):
         prepared, self._prepared = self._prepared, None
         if prepared and tables.removed_since(reader, prepared[0], horizon) is not None:
             self._seen, self._snapshot = prepared
-        if last != self._seen:
-            base = self._snapshot if settings == self._snapshot.settings else Snapshot(settings)
-            removed = tables.removed_since(reader, self._seen, horizon) if base.count else None
-            self._snapshot = self._read(reader, base, removed)
-            self._save_cache(self._snapshot)
-            # A file that was opened read-only has no locks, so it may have changed meanwhile.
-            steady = self._writable or database.stamp(self.folder, False) == self._stamp
-            self._seen = last if steady else -1
-
-    def _read(
-        self, connection: sqlite3.Connection, base: Snapshot, removed: list[str] | None
-    ) -> Snapshot:
-        """Bring a snapshot up to date. If `removed` is not known, compare the rows' numbers."""
-        held = base.numbers
-        if removed is None:
-            living = tables.numbers(connection)
-            new = living[~np.isin(living, held[base.alive])]
-            removed = base.table.ids_of(
-                np.flatnonzero(base.alive & ~np.isin(held, living)).tolist()
-            )
+        if last == self._seen:
+            return
+        removed = tables.removed_since(reader, self._seen, horizon)
+        new = tables.numbers_after(reader, last if removed is None else self._seen)
+        if removed is None or len(new) > max(
+            _UNCACHED_ROWS, _SHARE_TO_RELOAD * self._snapshot.count
+        ):
+            self._snapshot = self._load(reader, settings)
         else:
-            new = tables.numbers_after(connection, self._seen)
-        restored = len(new) and len(held) and new[0] <= held[-1]
-        mostly_new = len(new) > max(base.count // 4, _UNCACHED_ROWS)
-        # The cache may lack rows that are gone. If much is new, it pays to start afresh from it.
-        if restored or (mostly_new and (removed or base.count < len(held))):
-            base, new, removed = Snapshot(base.settings), tables.numbers(connection), []
-        use_cache = _is_many(len(new), base.count) and not removed
-        analysed = self._cached(base, new) if use_cache else None
-        return base.changed(tables.rows(connection, new), len(new), removed, analysed)
+            self._snapshot = self._snapshot.changed(tables.rows(reader, new), len(new), removed)
+        self._save_cache(self._snapshot)
+        # A file that was opened read-only has no locks, so it may have changed meanwhile.
+        steady = self._writable or database.stamp(self.folder, False) == self._stamp
+        self._seen = last if steady else -1
 
-    def _cached(self, base: Snapshot, new: Array) -> Lexicon | None:
-        """The cache's lexicon of a snapshot's rows and of the first new ones, if it has them."""
-        found, wanted = cache.load(self.folder, base.settings), np.append(base.numbers, new)
-        covered = wanted[np.logical_and.accumulate(np.isin(wanted, found.numbers if found else []))]
-        if found is None or len(covered) <= len(base.alive):
-            self._cached_up_to = 0
-            return None
-        self._cached_up_to = int(covered[-1])
-        return found.lexicon.only(np.isin(found.numbers, covered))
+    def _load(self, connection: sqlite3.Connection, settings: IndexSettings) -> Snapshot:
+        """Read every row. The cache may have the lexicon of the first ones."""
+        numbers, analysed, self._cached_up_to = tables.numbers(connection), None, 0
+        if found := cache.load(self.folder, settings):
+            covered = numbers[np.logical_and.accumulate(np.isin(numbers, found.numbers))]
+            analysed = found.lexicon.only(np.isin(found.numbers, covered))
+            self._cached_up_to = int(covered.max(initial=0))
+        rows = tables.rows(connection, numbers)
+        return Snapshot(settings).changed(rows, len(numbers), (), analysed)
 
     def _save_cache(self, snapshot: Snapshot) -> None:
         numbers = snapshot.numbers
-        if _is_many(len(numbers) - int(numbers.searchsorted(self._cached_up_to)), len(numbers)):
+        uncached = len(numbers) - numbers.searchsorted(self._cached_up_to)
+        if uncached > max(_UNCACHED_ROWS, _UNCACHED_SHARE * len(numbers)):
             cache.save(self.folder, snapshot.settings, cache.Cache(numbers, snapshot.lexicon))
             self._cached_up_to = int(numbers[-1])
 
@@ -216,7 +202,7 @@ class LocalStore(MemoryStore):
                 database.when_free(connection, "DELETE FROM removals WHERE id = ''")
                 while not database.empty_log(connection):
                     pass  # each try waits a second for other processes to finish reading
-            settings = tables.state(connection).settings or IndexSettings()
+            settings = tables.state(connection)[0] or IndexSettings()
             cache.keep_only(self.folder, settings, tables.numbers(connection))
 
     def _check_model(self, settings: IndexSettings) -> None:
@@ -231,16 +217,9 @@ class LocalStore(MemoryStore):
             self._reader.close()
         self._reader = self._data_version = None
 
-    def _pause(self) -> None:
+    @contextmanager
+    def _idle(self) -> Iterator[None]:
         """SQLite forbids carrying a connection across a fork. It opens again on demand."""
-        super()._pause()
-        self._read_lock.acquire()
-        self._disconnect()
-
-    def _resume(self) -> None:
-        self._read_lock.release()
-        super()._resume()
-
-
-def _is_many(rows: int, total: int) -> bool:
-    return rows > max(_UNCACHED_ROWS, _UNCACHED_SHARE * total)
+        with self._write_lock, self._read_lock:
+            self._disconnect()
+            yield

@@ -1,4 +1,4 @@
-"""The embedded index's tables, and the SQL that reads and writes them.
+"""The folder's tables, and the SQL that reads and writes them.
 
 Every write takes new numbers and rows never change, so a reader catches up by asking for what is
 newer than the last number that it saw. `removals` lists what was deleted or replaced since the
@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import chain
 from sqlite3 import Connection, DatabaseError, sqlite_version_info
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from hybrid_rrf.index.migrations import looks_whole
 from hybrid_rrf.index.protocol import IndexSettings
 from hybrid_rrf.index.records import Row
 from hybrid_rrf.utils.arrays import Array, pages
@@ -34,22 +35,12 @@ _KEPT_REMOVALS = 10_000
 _ROWS_A_STATEMENT = 2048 if sqlite_version_info >= (3, 32) else 166  # older ones take 999 values
 
 
-class State(NamedTuple):
-    """The one row of the table `state`."""
-
-    settings: IndexSettings | None
-    last: int
-    horizon: int
-
-
-def state(database: Connection) -> State:
-    """The index's settings, and how far its writes have got."""
+def state(database: Connection) -> tuple[IndexSettings | None, int, int]:
+    """The index's settings, the number that its latest write ended on, and the horizon."""
     try:
         [(stored, last, horizon)] = database.execute("SELECT settings, last, horizon FROM state")
         is_new = stored is None and last == 0
-        return State(
-            None if is_new else IndexSettings(**json.loads(stored)), int(last), int(horizon)
-        )
+        return None if is_new else IndexSettings(**json.loads(stored)), int(last), int(horizon)
     except (TypeError, ValueError) as error:
         raise DatabaseError(f"its settings cannot be read ({error})") from error
 
@@ -91,13 +82,15 @@ def rows(database: Connection, wanted: Array) -> Iterator[Row]:
     if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'checksums'").fetchall():
         query = "SELECT *, NULL FROM chunks"
     found = database.execute(f"{query} WHERE number >= ? ORDER BY number", wanted[:1].tolist())
-    vector_size = None
+    sizes = set()
     for number in wanted.tolist():
         *fields, crc = found.fetchone() or [None] * 7
         row = Row._make(fields)
-        if vector_size is None:
-            vector_size = len(row.vector) if isinstance(row.vector, bytes) else 0
-        if row.number != number or not _is_whole(row, vector_size, crc):
+        sizes.add(len(row.vector) if isinstance(row.vector, bytes) else row.vector)
+        is_in_place = (
+            row.number == number and len(sizes) == 1 and isinstance(row.vector, bytes | None)
+        )
+        if not (is_in_place and (looks_whole(row) if crc is None else crc == _crc(row))):
             raise DatabaseError(f"the chunk {row.id!r:.80} is not as it was written")
         yield row
     if found.fetchone():
@@ -118,13 +111,15 @@ def write(database: Connection, new: list[Row], old: list[tuple[int, str]], firs
         _execute(database, f"DELETE FROM {table} WHERE number IN ({{}})", ((n,) for n, _ in old))
     _execute(database, "INSERT OR FAIL INTO chunks {}", new)
     _execute(database, "INSERT OR FAIL INTO checksums {}", ((r.number, _crc(r)) for r in new))
-    if old:
-        [(logged,)] = database.execute("SELECT count(*) FROM removals")
-        if logged > _KEPT_REMOVALS:
-            database.execute("DELETE FROM removals")
-            database.execute("UPDATE state SET horizon = last")
-        logged_ids = enumerate((id_ for _, id_ in old), first)
-        _execute(database, "INSERT OR FAIL INTO removals {}", logged_ids)
+    logged = enumerate((id_ for _, id_ in old), first)
+    _execute(database, "INSERT OR FAIL INTO removals {}", logged)
+
+
+def trim_removals(database: Connection) -> None:
+    """Before a write, empty a long list. Only readers that are behind need start afresh."""
+    if database.execute("SELECT 1 FROM removals LIMIT 1 OFFSET ?", [_KEPT_REMOVALS]).fetchall():
+        database.execute("DELETE FROM removals")
+        database.execute("UPDATE state SET horizon = last")
 
 
 def write_settings(database: Connection, settings: IndexSettings) -> None:
@@ -144,15 +139,3 @@ def _execute(database: Connection, template: str, values: Iterable[Sequence[Any]
 def _crc(row: Row) -> int:
     text = f"{row.id}\n{row.text}\n{row.metadata}\n{row.node or ''}"
     return zlib.crc32(b"" if row.vector is None else row.vector, zlib.crc32(text.encode()))
-
-
-def _is_whole(row: Row, vector_size: int, crc: int | None) -> bool:
-    """A row that was written without a checksum can only be checked for its form."""
-    if not isinstance(row.vector, bytes | None) or len(row.vector or b"") != vector_size:
-        return False
-    if crc is not None:
-        return crc == _crc(row)
-    objects = (row.metadata, "{}" if row.node is None else row.node)
-    return all(isinstance(text, str) for text in (row.id, row.text, *objects)) and all(
-        text.startswith("{") and "\0" not in text for text in objects
-    )

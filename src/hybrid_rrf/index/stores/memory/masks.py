@@ -48,11 +48,11 @@ def flags_of(where: Filter, column: Callable[[str], "Column"], size: int) -> Arr
 class Column:
     """One key: the shape of each row's value, and the rows of each value or member of a list.
 
-    `read(start, end)` gives the fields of some rows. A timestamp is filed twice: as
-    ("timestamp", its text) and as ("instant", its moment).
+    `read` gives a row's fields. A timestamp is filed twice: as ("timestamp", its text) and as
+    ("instant", its moment).
     """
 
-    def __init__(self, key: str, read: Callable[[int, int], Iterable[Metadata]]) -> None:
+    def __init__(self, key: str, read: Callable[[int], Metadata]) -> None:
         self._key, self._read, self._lock = key, read, ForkSafeLock()
         self.shapes = np.zeros(0, np.uint8)
         self._postings, self._holds_only_lists = Postings(Vocabulary()), True
@@ -64,8 +64,8 @@ class Column:
         if len(self.shapes) < size:
             with self._lock:
                 for first in range(len(self.shapes), size, _PAGE):
-                    fields = giving_way(self._read(first, min(first + _PAGE, size)))
-                    values = (look_up(one, self._key) for one in fields)
+                    rows = giving_way(range(first, min(first + _PAGE, size)))
+                    values = (look_up(self._read(row), self._key) for row in rows)
                     segment, shapes = _indexed(values, first, self._postings.vocabulary)
                     self._holds_only_lists &= {_SINGLE, _EMPTY_STRING}.isdisjoint(shapes)
                     self._postings = self._postings.plus([segment])

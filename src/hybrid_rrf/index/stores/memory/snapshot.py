@@ -1,21 +1,22 @@
 """One state of a corpus in memory. A change gives a new snapshot, so readers take no lock."""
 
+import json
 from array import array
-from collections.abc import Iterable, Iterator, MutableSequence, Sequence
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from hybrid_rrf.core.chunks import Chunk, Metadata
+from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import giving_way
 from hybrid_rrf.core.fusion import holds_one_word
 from hybrid_rrf.core.legs import Ranking, Request
 from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.filters.tree import Filter
 from hybrid_rrf.index.protocol import IndexSettings
-from hybrid_rrf.index.records import Row, decode
+from hybrid_rrf.index.records import Row
 from hybrid_rrf.index.stores.memory.masks import Column, Mask, flags_of
 from hybrid_rrf.index.stores.memory.vectors import Vectors
 from hybrid_rrf.lexical.analysis import Analyzer
@@ -26,53 +27,31 @@ _ROW_BYTES = 2000  # a vector, and what Python adds
 _PAGE = 2048
 _CACHED_MASKS = 64
 _TOLERATED_DEAD_BYTES = 2_000_000
+_decode = json.JSONDecoder().raw_decode  # `loads` takes twice as long, to look for spaces
 
 
 class Table:
-    """Rows in columns. Metadata stays JSON text, which is compact and cannot be changed."""
+    """Every row that a corpus has held. Snapshots share a table, and each reads its first rows."""
 
     def __init__(self) -> None:
-        self.numbers = array("q")
+        self.numbers, self.ids = array("q"), list[str]()
+        # Text, metadata and node. The last two stay JSON, which is compact and cannot be changed.
+        self.contents: list[tuple[str, str, str | None]] = []
         self.sizes = array("q")  # roughly how many bytes of memory each row takes
-        self.ids: list[str] = []
-        self.texts: list[str] = []
-        self._metadata: list[str] = []
-        self._nodes: list[str | None] = []
-        self._lists: tuple[MutableSequence[Any], ...] = (
-            self.numbers,
-            self.ids,
-            self.texts,
-            self._metadata,
-            self._nodes,
-        )
+        self.columns: dict[str, Column] = {}
         self._latest: dict[str, int] = {}
         self._earlier: dict[int, int] = {}
-        self.columns: dict[str, Column] = {}
 
-    def extend(self, rows: Sequence[Row]) -> None:
+    def extend(self, rows: Iterable[Row]) -> None:
         """Append rows. A row stands for its id from then on."""
-        start = len(self.ids)
-        for column, values in zip(self._lists, zip(*rows, strict=True), strict=False):
-            column.extend(values)
-        for position, row in enumerate(rows, start):
-            if row.id in self._latest:
-                self._earlier[position] = self._latest[row.id]
-            self._latest[row.id] = position
-            self.sizes.append(_ROW_BYTES + len(row.text) + len(row.metadata) + len(row.node or ""))
-
-    def truncate(self, size: int) -> None:
-        """Forget the rows from `size` on, which no snapshot has seen."""
-        for position in reversed(range(size, len(self.ids))):
-            id_, earlier = self.ids[position], self._earlier.pop(position, None)
-            if self._latest.get(id_) == position:
-                if earlier is None:
-                    del self._latest[id_]
-                else:
-                    self._latest[id_] = earlier
-        for column in self._lists:
-            del column[size:]
-        del self.sizes[size:]
-        self.columns = {k: c for k, c in self.columns.copy().items() if len(c.shapes) <= size}
+        for position, (number, id_, text, metadata, node, _) in enumerate(rows, len(self.ids)):
+            self.ids.append(id_)
+            self.numbers.append(number)
+            self.contents.append((text, metadata, node))
+            self.sizes.append(_ROW_BYTES + len(text) + len(metadata) + len(node or ""))
+            if id_ in self._latest:
+                self._earlier[position] = self._latest[id_]
+            self._latest[id_] = position
 
     def latest_row(self, id_: str, size: int) -> int | None:
         """The last of the first `size` rows that has this id."""
@@ -87,38 +66,22 @@ class Table:
 
     def column(self, key: str) -> Column:
         """The index of a metadata key, made when a filter first reads that key."""
-        read = partial(_fields, self._metadata, self._nodes)
-        return self.columns.get(key) or self.columns.setdefault(key, Column(key, read))
-
-    def row(self, at: int) -> Row:
-        """A row, without its vector."""
-        return Row(
-            self.numbers[at],
-            self.ids[at],
-            self.texts[at],
-            self._metadata[at],
-            self._nodes[at],
-            None,
+        ids, contents = self.ids, self.contents  # with no cycle, an old table is freed at once
+        return self.columns.get(key) or self.columns.setdefault(
+            key, Column(key, lambda at: _chunk(ids[at], *contents[at]).fields)
         )
 
-    def searched_texts(self, start: int, search_metadata: Sequence[str]) -> list[str]:
-        """The texts by which the rows from `start` on are found."""
-        return [
-            searched_text(self.chunk(at), search_metadata)
-            if search_metadata or self._nodes[at]
-            else self.texts[at]
-            for at in range(start, len(self.texts))
-        ]
+    def row(self, at: int, vector: Any = None) -> Row:
+        """A row as it was added."""
+        return Row(self.numbers[at], self.ids[at], *self.contents[at], vector)
 
     def chunk(self, at: int) -> Chunk:
         """A row as a new chunk."""
-        return decode(self.ids[at], self.texts[at], self._metadata[at], self._nodes[at])
+        return _chunk(self.ids[at], *self.contents[at])
 
 
-def _fields(
-    metadata: list[str], nodes: list[str | None], start: int, end: int
-) -> Iterator[Metadata]:
-    return (decode(None, "", metadata[at], nodes[at]).fields for at in range(start, end))
+def _chunk(id_: str, text: str, metadata: str, node: str | None) -> Chunk:
+    return Chunk(id_, text, _decode(metadata)[0], node and _decode(node)[0])
 
 
 class Snapshot:
@@ -164,7 +127,7 @@ class Snapshot:
         base = Snapshot(self.settings) if len(dying) == self.count else self
         new = base._plus(rows, count, analysed)
         if base is self:
-            dying.update(self.rows_of(self.table.ids[len(self.alive) :]))
+            dying.update(self.rows_of(new.table.ids[len(self.alive) :]))
             new.alive[list(dying)] = False
         sizes = np.frombuffer(new.table.sizes[:], np.int64)
         if sizes.sum(where=~new.alive) > max(sizes.sum() // 3, _TOLERATED_DEAD_BYTES):
@@ -174,7 +137,7 @@ class Snapshot:
                 new.table.column(key).cover(len(new.alive))
         return new
 
-    def rows_of(self, ids: Iterable[str | None]) -> list[int]:
+    def rows_of(self, ids: Iterable[str]) -> list[int]:
         """The rows of those ids that are here."""
         return [row for row in map(self.row_of, ids) if row is not None]
 
@@ -196,7 +159,7 @@ class Snapshot:
     def holds(self, new: Row) -> bool:
         """Whether writing this row would change nothing."""
         row = self.row_of(new.id)
-        if row is None or self.table.row(row)[1:-1] != new[1:-1]:
+        if row is None or self.table.contents[row] != new[2:-1]:
             return False
         return new.vector is None or bool(
             np.abs(self.vectors.matrix[row] - unit(new.vector)).max() < 1e-6
@@ -244,9 +207,9 @@ class Snapshot:
     def _bm25(self) -> BM25:
         return BM25(self.lexicon, self.alive, self.settings.k1, self.settings.b)
 
-    def row_of(self, id_: str | None) -> int | None:
+    def row_of(self, id_: str) -> int | None:
         """The row of an id, if it is here."""
-        row = None if id_ is None else self.table.latest_row(id_, len(self.alive))
+        row = self.table.latest_row(id_, len(self.alive))
         return row if row is not None and self.alive[row] else None
 
     def _ranking(self, rows: Array, scores: Array, depth: int, kind: str) -> Ranking:
@@ -257,15 +220,21 @@ class Snapshot:
 
     def _plus(self, rows: Iterable[Row], count: int, analysed: Lexicon | None) -> "Snapshot":
         table, size, vectors = self.table, len(self.alive), self.vectors
-        table.truncate(size)  # drops what an interrupted change left behind
+        if len(table.ids) > size:  # an interrupted change has left rows behind
+            table = Table()
+            table.extend(map(self.table.row, range(size)))
         for page in pages(giving_way(rows), _PAGE):
             table.extend(page)
             if page[0].vector is not None:
                 block = np.frombuffer(b"".join([row.vector for row in page]), VECTOR_TYPE)
                 vectors = vectors.plus(block.reshape(len(page), -1), size + count)
-        lexicon = analysed or self.lexicon
+        lexicon, keys = analysed or self.lexicon, self.settings.search_metadata
+        start = len(lexicon.lengths)
+        texts = [
+            searched_text(table.chunk(at), keys) if keys or node else text
+            for at, (text, _, node) in enumerate(table.contents[start:], start)
+        ]
         new = Snapshot(self.settings)
-        texts = table.searched_texts(len(lexicon.lengths), self.settings.search_metadata)
         new.lexicon = lexicon.plus(texts, self.analyzer)
         new.table, new.vectors = table, vectors.coded()
         new.alive = np.concatenate([self.alive, np.ones(count, bool)])
@@ -273,10 +242,6 @@ class Snapshot:
 
     def _compacted(self) -> "Snapshot":
         """The same chunks in a new table, without the rows that were deleted or replaced."""
-        matrix = self.vectors.matrix if self.dimension else None
-        living = np.flatnonzero(self.alive).tolist()
-        rows = (
-            self.table.row(row)._replace(vector=None if matrix is None else matrix[row])
-            for row in living
-        )
+        living, matrix = np.flatnonzero(self.alive).tolist(), self.vectors.matrix
+        rows = (self.table.row(at, matrix[at] if self.dimension else None) for at in living)
         return Snapshot(self.settings)._plus(rows, len(living), self.lexicon.only(self.alive))

@@ -1,9 +1,9 @@
-"""A store that lives and ends with its process. The embedded store adds a file to it."""
+"""A store that lives and ends with its process. The folder store adds a file to it."""
 
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from weakref import WeakSet
 
 from hybrid_rrf.core.chunks import Chunk
@@ -71,29 +71,25 @@ class MemoryStore(Store):
     def _apply(self, rows: list[Row], removed: list[str]) -> None:
         self._snapshot = self._snapshot.changed(rows, len(rows), removed)
 
-    def _pause(self) -> None:
-        self._write_lock.acquire()
-
-    def _resume(self) -> None:
-        self._write_lock.release()
+    @contextmanager
+    def _idle(self) -> Iterator[None]:
+        """A time in which no change is half made."""
+        with self._write_lock:
+            yield
 
 
 # A fork copies locks and half-made changes, but not the threads behind them. So it waits for both.
-_stores: WeakSet[MemoryStore] = WeakSet()
-_paused: list[MemoryStore] = []
-_registry_lock = threading.Lock()
+_stores, _paused, _registry_lock = WeakSet[MemoryStore](), ExitStack(), threading.Lock()
 
 
 def _before_fork() -> None:
     _registry_lock.acquire()
-    _paused.extend(_stores)
-    for store in _paused:
-        store._pause()
+    for store in _stores:
+        _paused.enter_context(store._idle())
 
 
 def _after_fork() -> None:
-    while _paused:
-        _paused.pop()._resume()
+    _paused.close()
     _registry_lock.release()
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,8 +10,9 @@ import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.settings import MAX_DEPTH
+from hybrid_rrf.index.migrations import FORMAT_1_GUARD, RETIRED_FIELDS
 from hybrid_rrf.index.protocol import IndexSettings
-from hybrid_rrf.index.records import Row, decode
+from hybrid_rrf.index.records import Row
 from hybrid_rrf.index.stores.opensearch import filter_terms
 from hybrid_rrf.index.stores.opensearch.filter_terms import Json
 from hybrid_rrf.lexical.analysis import MARKS
@@ -73,7 +75,7 @@ def mappings(meta: Json) -> Json:
         "metadata": {"type": "text", "index": False},
         "node": {"type": "text", "index": False},
         "derived": {"properties": derived},
-        "shuffle": {"type": "long", "index": False},  # `_reindex` may bring it from release 0.2
+        **RETIRED_FIELDS,
         "unit": {"type": "binary", "doc_values": not meta["knn"]},
     }
     if meta["knn"] and meta.get("dimension"):
@@ -96,9 +98,7 @@ def to_document(chunk: Chunk, terms: list[str], signature: str, knn: bool) -> Js
     document: Json = {
         "id": row.id,
         "text": row.text,
-        # Readers of format 1 fail on the space. One that is still running after an upgrade would
-        # otherwise find no filter terms here, and its `delete` by `$ne` would remove every chunk.
-        "metadata": " " + row.metadata,
+        "metadata": FORMAT_1_GUARD + row.metadata,
         "node": row.node,
         "derived": {
             "terms": " ".join([term for term in terms if term[0] not in MARKS]),
@@ -122,7 +122,8 @@ def source_fields(vectors: bool) -> list[str]:
 
 def to_chunk(source: Json) -> Chunk:
     """The chunk in a document."""
-    chunk = decode(source["id"], source["text"], source["metadata"].lstrip(), source.get("node"))
+    metadata, node = json.loads(source["metadata"]), json.loads(source.get("node") or "null")
+    chunk = Chunk(source["id"], source["text"], metadata, node)
     if "unit" in source:
         chunk.vector = np.frombuffer(base64.b64decode(source["unit"]), VECTOR_TYPE)
     return chunk
