@@ -20,7 +20,7 @@ from hybrid_rrf.core.plan import OPTION_NAMES, Options, Plan, scope_of
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.settings import unpack_settings
 from hybrid_rrf.filters.syntax import parse_filter
-from hybrid_rrf.filters.tree import Filter, all_of, passes, verdict
+from hybrid_rrf.filters.tree import all_of, passes, verdict
 from hybrid_rrf.index.hybrid_index import HybridIndex
 
 T = TypeVar("T")
@@ -38,7 +38,10 @@ class AdaptedLegs:
 
     def of(self, retrievers: Any) -> dict[str, Leg]:
         """The legs for a list or dict of retrievers."""
-        known, identities = self._known, _identities(retrievers)
+        parts = (
+            [*retrievers, *retrievers.values()] if isinstance(retrievers, Mapping) else retrievers
+        )
+        known, identities = self._known, isinstance(parts, list | tuple) and list(map(id, parts))
         if known is None or known[0] != identities:
             # The retrievers are held too, so that no other object can take one's identity.
             known = self._known = identities, copy.copy(retrievers), named_legs(retrievers)
@@ -55,13 +58,14 @@ class HybridRetriever(Options):
     """The framework-free part of a HybridRRFRetriever. Its options are plain attributes."""
 
     retrievers: Any
+    _adapted: AdaptedLegs
 
     @property
     def plan(self) -> Plan:
         """The legs and the options as they are now."""
-        options = self._options()
+        options = Options(*_read_options(self))
         options.rerank = None if self.rerank is None else Reranker(self.rerank)
-        return Plan(self._legs(), options)
+        return Plan(self._adapted.of(self.retrievers), options)
 
     def search(self, query: str, k: int | None = None, filter: Any = None) -> SearchResult:
         """The top hits, with the whole candidate pool and each leg's list as attributes."""
@@ -77,14 +81,15 @@ class HybridRetriever(Options):
 
         No later filter can lift that one, whether a call, a binding or a config brings it.
         """
-        parse_filter(filter)  # a bad one fails now
         narrowed = copy.copy(self)
-        narrowed.bound_filters = (*self.bound_filters, copy.deepcopy(filter))
+        # It is kept as it was written, so that it can be dumped. A bad one fails now.
+        kept = filter if parse_filter(filter) is filter else copy.deepcopy(filter)
+        narrowed.bound_filters = (*self.bound_filters, kept)
         return narrowed
 
     def refresh(self) -> None:
         """Have the legs that mirror a vector store take in other programs' writes now."""
-        for leg in self._legs().values():
+        for leg in self.plan.legs.values():
             leg.refresh()
 
     @classmethod
@@ -104,9 +109,8 @@ class HybridRetriever(Options):
 
     @classmethod
     def _over(cls, index: HybridIndex, settings: dict[str, Any]) -> Self:
-        return cls(
-            **{"retrievers": dict(index.legs), "place_keys": index.settings.place_keys, **settings}
-        )
+        settings = {"place_keys": index.settings.place_keys} | settings
+        return cls(**settings | {"retrievers": dict(index.legs)})
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
@@ -114,7 +118,7 @@ class HybridRetriever(Options):
 
         Each leg has its own turns, so one that hangs does not hold up other retrievers.
         """
-        owners = {leg.owner_id for leg in self._legs().values()}
+        owners = {leg.owner_id for leg in self._adapted.of(self.retrievers).values()}
         if self.rerank is not None:
             owners.add(Reranker(self.rerank).owner_id)
         async with AsyncExitStack() as turns:
@@ -125,9 +129,9 @@ class HybridRetriever(Options):
             with holding(_has_turn, True):
                 yield
 
-    def _held_to(self, call_filter: Filter | None, results: list[T]) -> list[T]:
-        """A subclass may answer from a cache, or on a thread that has not the call's context."""
-        where = all_of(call_filter, *map(parse_filter, self.bound_filters))
+    def _held_to_bound(self, results: list[T]) -> list[T]:
+        """A subclass may answer from a cache, which it shares with the copies of `with_filter`."""
+        where = all_of(*map(parse_filter, self.bound_filters))
 
         def is_kept(fields: Metadata) -> bool:
             # Results that the subclass made itself need not have the filter's keys.
@@ -135,12 +139,6 @@ class HybridRetriever(Options):
             return is_its_own or passes(where, fields)
 
         return [r for r in results if is_kept(to_chunk(r).fields)] if where else results
-
-    def _options(self) -> Options:
-        return Options(*_read_options(self))
-
-    def _legs(self) -> Mapping[str, Leg]:
-        raise NotImplementedError
 
     def _take_options(self, arguments: Mapping[str, Any]) -> None:
         """Set the options among a constructor's arguments. Bad ones fail now."""
@@ -160,9 +158,3 @@ def _index_options(settings: dict[str, Any]) -> dict[str, Any]:
     names = ("language", "k1", "b", "max_staleness", "search_metadata", "check_model")
     taken = {name: settings.pop(name) for name in names if name in settings}
     return taken | {"place_keys": settings.get("place_keys")}  # which is for both
-
-
-def _identities(retrievers: Any) -> Any:
-    if isinstance(retrievers, list | tuple):
-        return list(map(id, retrievers))
-    return isinstance(retrievers, Mapping) and [*retrievers, *map(id, retrievers.values())]

@@ -10,8 +10,9 @@ RUNNABLE = ("langchain_core.runnables.base", "Runnable")
 LLAMA_RETRIEVER = ("llama_index.core.base.base_retriever", "BaseRetriever")
 MULTI_VECTOR = ("langchain_classic.retrievers.multi_vector", "MultiVectorRetriever")
 PARENTS = ("langchain_classic.retrievers.parent_document_retriever", "ParentDocumentRetriever")
+SEARCH, ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
 # A subclass that overrides one of these is opaque: we only bypass code that we know.
-LANGCHAIN_SEARCH = ("invoke", "ainvoke", "_get_relevant_documents", "_aget_relevant_documents")
+LANGCHAIN_SEARCH = ("invoke", "ainvoke", SEARCH, ASYNC_SEARCH)
 LLAMA_SEARCH = ("retrieve", "aretrieve", "_retrieve", "_aretrieve")
 _HELPERS = (
     "_get_nodes_with_embeddings",

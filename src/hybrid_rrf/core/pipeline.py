@@ -80,10 +80,12 @@ def search(
     def pool() -> list[Hit]:
         return found.hits(found.load(None), notes)
 
-    hits, unnamed = found.hits(best, notes), found.identified.unnamed
-    return SearchResult(
-        query, hits, scope.filter, found.fusion, plan.rule, answers.seconds, notes, unnamed, pool
+    seconds, unnamed = answers.seconds, found.identified.unnamed
+    result = SearchResult(
+        query, scope.filter, found.fusion, plan.rule, seconds, notes, unnamed, pool
     )
+    result += found.hits(best, notes)
+    return result
 
 
 def checked_query(query: Any) -> str:

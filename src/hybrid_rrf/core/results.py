@@ -1,9 +1,9 @@
 """What a search returns: annotated copies of the best chunks, and all that lay behind them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, overload
+from typing import Any
 
 from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk, copy_metadata, to_chunk
 from hybrid_rrf.core.fusion import Fused, Fusion
@@ -43,18 +43,17 @@ def annotate(fused: Fused, chunk: Chunk, fusion: Fusion, rule: str, notes: Seque
 
 
 @dataclass(eq=False, repr=False)
-class SearchResult(Sequence[Hit]):
+class SearchResult(list[Hit]):
     """The top k hits, best first. Later writes to a store do not change it."""
 
     query: str
-    hits: list[Hit]
     filter: Filter | None
     fusion: Fusion  # each leg's list and weight, and every candidate's id in fused order
     rule: str
     seconds: Mapping[str, float]  # each leg's time
     notes: list[str]  # what applies to the whole search, even if it found nothing
     unnamed: set[str]  # the ids that are only fingerprints, as no leg gave one
-    _annotate_pool: Callable[[], list[Hit]] = field(default=list)
+    _annotate_pool: Callable[[], list[Hit]]
 
     notice = NOTICE
 
@@ -72,22 +71,6 @@ class SearchResult(Sequence[Hit]):
         """The notes on the search and on any of its hits, each once."""
         on_hits = (note for hit in self for note in hit.metadata.get("rrf_notes", ()))
         return list(dict.fromkeys([*self.notes, *on_hits]))
-
-    @overload
-    def __getitem__(self, index: int) -> Hit: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Hit]: ...
-    def __getitem__(self, index: int | slice) -> Hit | list[Hit]:
-        return self.hits[index]
-
-    def __len__(self) -> int:
-        return len(self.hits)
-
-    def __iter__(self) -> Iterator[Hit]:
-        return iter(self.hits)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, SearchResult | list) and self.hits == list(other)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"pool": self.pool, "_annotate_pool": list}

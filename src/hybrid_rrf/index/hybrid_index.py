@@ -183,11 +183,7 @@ class HybridIndex:
 
         return HybridVectorStore(self, **settings)
 
-    def as_document_index(self) -> "langchain.HybridDocumentIndex":
-        """The index as a destination for LangChain's indexing API."""
-        from hybrid_rrf.langchain import HybridDocumentIndex
-
-        return HybridDocumentIndex(index=self)
+    as_document_index = as_vector_store  # LangChain's indexing API takes a vector store
 
     def copy_to(self, target: "HybridIndex") -> int:
         """Upsert every chunk into another index, with its vector if the models are the same."""

@@ -1,4 +1,4 @@
-"""The built-in model and a HybridIndex, as LangChain's embeddings, vector store and index."""
+"""The built-in model and a HybridIndex, as LangChain's embeddings and vector store."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from langchain_core.documents import Document
 from langchain_core.embeddings import Embeddings
-from langchain_core.indexing import DeleteResponse, DocumentIndex, UpsertResponse
 from langchain_core.vectorstores import VectorStore
 
 from hybrid_rrf.adapters.langchain.runnables import to_documents
@@ -102,26 +101,3 @@ class HybridVectorStore(VectorStore):
             "A fused score ranks, and is no relevance from 0 to 1. To drop weak hits, use "
             'index.as_vector_store(min_score={"semantic": 0.3}).'
         )
-
-
-class HybridDocumentIndex(DocumentIndex):
-    """What `HybridIndex.as_document_index()` gives. The API accepts only LangChain's own types."""
-
-    index: Any
-
-    def __init__(self, **fields: Any) -> None:
-        super(DocumentIndex, self).__init__(**fields)  # DocumentIndex adds only a beta warning
-
-    def upsert(self, items: Sequence[Document], /, **kwargs: Any) -> UpsertResponse:
-        return {"succeeded": self.index.upsert(items, **kwargs), "failed": []}
-
-    def delete(self, ids: list[str] | None = None, **kwargs: Any) -> DeleteResponse:
-        found = [chunk.id for chunk in self.index.get(ids, **kwargs)]
-        deleted = self.index.delete(ids, **kwargs)
-        return {"num_deleted": deleted, "succeeded": found, "failed": [], "num_failed": 0}
-
-    def get(self, ids: Sequence[str], /, **kwargs: Any) -> list[Document]:
-        return to_documents(self.index.get(ids, **kwargs))
-
-    def _get_relevant_documents(self, query: str, *, run_manager: Any) -> list[Document]:
-        return to_documents(self.index.search(query))

@@ -1,56 +1,29 @@
 """HybridRRFRetriever for LangChain."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableSerializable, ensure_config
-from langchain_core.runnables.config import get_config_list, set_config_context
+from langchain_core.runnables.config import get_config_list, var_child_runnable_config
 from langchain_core.runnables.utils import ConfigurableFieldSpec, get_unique_config_specs
 from pydantic import ConfigDict, PrivateAttr
 
-from hybrid_rrf.adapters.langchain.runnables import (
-    ASYNC_SEARCH,
-    SEARCH,
-    search_as_run,
-    to_documents,
-)
+from hybrid_rrf.adapters.known import ASYNC_SEARCH, SEARCH
+from hybrid_rrf.adapters.langchain.runnables import search_as_run, to_documents
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.concurrency import holding, off_loop
 from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.core.plan import Options
 from hybrid_rrf.filters.syntax import parse_filter
-from hybrid_rrf.filters.tree import Filter, all_of
 from hybrid_rrf.langchain import serialization
-from hybrid_rrf.langchain.binding import (
-    ConfigurableRetriever,
-    FilterBinding,
-    by_binding,
-    in_binding,
-)
+from hybrid_rrf.langchain.binding import ConfigurableRetriever, by_binding, in_binding
 from hybrid_rrf.retriever import MOST_SEARCHES, AdaptedLegs, HybridRetriever, split_options
 from hybrid_rrf.utils.introspection import parameters
 
-
-class _Call(NamedTuple):
-    """What one call adds to a retriever's own options.
-
-    It travels in the context, because LangChain drops the arguments that a subclass's
-    `_get_relevant_documents` does not declare, and never hands on the config.
-    """
-
-    retriever: object = None
-    k: int | None = None
-    filter: Filter | None = None
-    config: RunnableConfig | None = None
-    legs: Mapping[str, Leg] | None = None  # as prepared for a batch
-
-
-_call = ContextVar[_Call]("call")
+Documents = list[Document]
 
 
 class HybridRRFRetriever(BaseRetriever, HybridRetriever):
@@ -94,10 +67,10 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         """Index documents in memory, and search them lexically and semantically."""
         return cls._from_chunks(documents, embedding, settings)
 
-    def bind(self, **arguments: Any) -> Runnable[str, list[Document]]:
+    def bind(self, **arguments: Any) -> Runnable[str, Documents]:
         """With a filter alone, this is `with_filter`."""
         bound = self.with_filter(arguments.pop("filter")) if "filter" in arguments else self
-        return FilterBinding(bound=bound, kwargs=arguments) if arguments else bound
+        return by_binding("bind")(bound, **arguments) if arguments else bound
 
     with_config = by_binding("with_config")
     with_listeners = by_binding("with_listeners")
@@ -106,32 +79,33 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
     with_retry, with_fallbacks = in_binding("with_retry"), in_binding("with_fallbacks")
     configurable_alternatives = in_binding("configurable_alternatives")
 
-    def configurable_fields(self, **kwargs: Any) -> RunnableSerializable[str, list[Document]]:
+    def configurable_fields(self, **kwargs: Any) -> RunnableSerializable[str, Documents]:
         super().configurable_fields(**kwargs)  # checks the names
         return ConfigurableRetriever(default=self, fields=kwargs)
 
-    def invoke(
-        self, input: str, config: RunnableConfig | None = None, **kwargs: Any
-    ) -> list[Document]:
-        with self._calling(config, kwargs, SEARCH) as declared:
-            return self._held_to_call(super().invoke(input, config, **declared))
+    def invoke(self, input: str, config: RunnableConfig | None = None, **kwargs: Any) -> Documents:
+        call, arguments = self._for_call(kwargs, SEARCH)
+        with _for_legs(config):
+            return call._held(super(HybridRRFRetriever, call).invoke(input, config, **arguments))
 
     async def ainvoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
-    ) -> list[Document]:
+    ) -> Documents:
+        call, arguments = self._for_call(
+            kwargs, ASYNC_SEARCH if self._overrides(ASYNC_SEARCH) else SEARCH
+        )
         async with self._turn():  # before LangChain's own set-up, which also takes time
-            with self._calling(config, kwargs, ASYNC_SEARCH) as declared:
-                return self._held_to_call(await super().ainvoke(input, config, **declared))
+            with _for_legs(config):
+                found = await super(HybridRRFRetriever, call).ainvoke(input, config, **arguments)
+        return call._held(found)
 
-    def batch(self, inputs: list[str], config: Any = None, **kwargs: Any) -> list[list[Document]]:
-        with self._within(legs=self._legs_for(inputs)):
-            return super().batch(inputs, self._batch_configs(config, len(inputs)), **kwargs)
+    def batch(self, inputs: list[str], config: Any = None, **kwargs: Any) -> list[Documents]:
+        batch, configs = self._for_batch(inputs, config)
+        return super(HybridRRFRetriever, batch).batch(inputs, configs, **kwargs)
 
-    async def abatch(
-        self, inputs: list[str], config: Any = None, **kwargs: Any
-    ) -> list[list[Document]]:
-        with self._within(legs=await off_loop(partial(self._legs_for, inputs))):
-            return await super().abatch(inputs, self._batch_configs(config, len(inputs)), **kwargs)
+    async def abatch(self, inputs: list[str], config: Any = None, **kwargs: Any) -> list[Documents]:
+        batch, configs = await off_loop(partial(self._for_batch, inputs, config))
+        return await super(HybridRRFRetriever, batch).abatch(inputs, configs, **kwargs)
 
     @property
     def config_specs(self) -> list[ConfigurableFieldSpec]:
@@ -151,105 +125,72 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         return serialization.dump_arguments(self.retrievers, self.place_keys, self.rerank)
 
     def _get_relevant_documents(
-        self, query: str, *, run_manager: Any, **arguments: Any
-    ) -> list[Document]:
-        return self._answer(query, run_manager, **arguments)
-
-    async def _aget_relevant_documents(
-        self, query: str, *, run_manager: Any = None, **arguments: Any
-    ) -> list[Document]:
-        if self._overrides(ASYNC_SEARCH):
-            return await off_loop(partial(self._answer, query, run_manager.get_sync(), **arguments))
-        # A subclass that changes only the sync search has that change here too.
-        search, declared = self._get_relevant_documents, self._declared(arguments, SEARCH)
-        declared |= {"run_manager": run_manager.get_sync()} if run_manager else {}
-        return await off_loop(partial(search, query, **declared))
-
-    def _answer(
-        self, query: str, run_manager: Any, k: int | None = None, filter: Any = None, **unknown: Any
-    ) -> list[Document]:
-        _refuse(unknown)
-        plan, config = self.plan, self._current_call().config
-        if not (config or run_manager.handlers):
-            return to_documents(pipeline.search(plan, query, k, filter, hits_only=True))
-        config = ensure_config(config)
-        config.pop("run_name", None)
-        config.pop("run_id", None)
-        numbers = {name: number for number, name in enumerate(plan.legs, 1)}
+        self, query: str, *, run_manager: Any, k: int | None = None, filter: Any = None
+    ) -> Documents:
+        plan = self.plan
 
         def observe(name: str, leg: Leg, request: Request) -> Ranking:
             if not run_manager.handlers:
                 return leg.search(request)
-            callbacks = run_manager.get_child(tag=f"retriever_{numbers[name]}")
+            callbacks = run_manager.get_child(tag=f"retriever_{list(plan.legs).index(name) + 1}")
             callbacks.add_tags([f"leg:{name}"], inherit=False)
-            return search_as_run(name, leg, request, {**config, "callbacks": callbacks})
+            return search_as_run(name, leg, request, {**ensure_config(), "callbacks": callbacks})
 
-        # Configurable legs read their settings, and so their filters, from the context.
-        with set_config_context(config) as context:
-            search = partial(pipeline.search, observe=observe, hits_only=True)
-            return to_documents(context.run(search, plan, query, k, filter))
-
-    def _held_to_call(self, documents: list[Document]) -> list[Document]:
-        is_ours = not self._overrides(SEARCH, ASYNC_SEARCH)
-        return documents if is_ours else self._held_to(self._current_call().filter, documents)
-
-    def _options(self) -> Options:
-        """The options as they are now, narrowed by the call that is under way."""
-        options, call = super()._options(), self._current_call()
-        options.k = options.k if call.k is None else call.k
-        options.filter = all_of(parse_filter(options.filter), call.filter)
-        return options
-
-    def _legs(self) -> Mapping[str, Leg]:
-        return self._current_call().legs or self._adapted.of(self.retrievers)
-
-    def _legs_for(self, queries: Sequence[str]) -> Mapping[str, Leg]:
-        return self.plan.legs_for_batch(
-            list(dict.fromkeys(q for q in queries if isinstance(q, str)))
+        return to_documents(
+            pipeline.search(plan, query, k, filter, observe=observe, hits_only=True)
         )
 
-    def _batch_configs(self, config: Any, count: int) -> list[RunnableConfig]:
-        """If nothing waits, a second thread would only fight the first for the GIL."""
-        legs = self._legs().values()
-        waits = self.rerank is not None or not all(leg.runs_inline() for leg in legs)
+    async def _aget_relevant_documents(
+        self, query: str, *, run_manager: Any = None, **more: Any
+    ) -> Documents:
+        # A subclass that changes only the sync search has that change here too.
+        kind = HybridRRFRetriever if self._overrides(ASYNC_SEARCH) else type(self)
+        more |= {"run_manager": run_manager.get_sync()} if run_manager else {}
+        return await off_loop(partial(kind._get_relevant_documents, self, query, **more))
+
+    def _for_call(self, arguments: dict[str, Any], method: str) -> tuple[Self, dict[str, Any]]:
+        """A copy with a call's `k` and `filter`, and the arguments that a method is passed.
+
+        So they hold even though LangChain drops what a subclass's method does not declare.
+        """
+        arguments.pop("verbose", None)
+        k, where, call = arguments.get("k"), parse_filter(arguments.get("filter")), self
+        if k is not None or where:
+            call = self.with_filter(where)
+            call.k = self.k if k is None else k
+        declared = parameters(self, method) if self._overrides(method) else {}
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values()):
+            return call, arguments
+        if unknown := sorted(arguments.keys() - {"k", "filter", "run_id", *declared}):
+            raise TypeError(f"Unknown arguments {unknown}. A call takes k and filter.")
+        return call, {n: value for n, value in arguments.items() if n in declared or n == "run_id"}
+
+    def _for_batch(self, queries: list[str], config: Any) -> tuple[Self, list[RunnableConfig]]:
+        """A copy whose legs have done the work that a batch can share, and each query's config."""
+        plan, batch = self.plan, self
+        legs = plan.legs_for_batch(list(dict.fromkeys(q for q in queries if isinstance(q, str))))
+        if legs != plan.legs:
+            batch = self.model_copy(update={"retrievers": legs})
+            batch._adapted = AdaptedLegs()
+        # If nothing waits, a second thread would only fight the first for the GIL.
+        waits = plan.reranks or not all(leg.runs_inline() for leg in legs.values())
         limit = RunnableConfig(max_concurrency=MOST_SEARCHES if waits else 1)
-        return [limit | one for one in get_config_list(config, count)]
+        return batch, [limit | one for one in get_config_list(config, len(queries))]
+
+    def _held(self, documents: Documents) -> Documents:
+        return (
+            self._held_to_bound(documents) if self._overrides(SEARCH, ASYNC_SEARCH) else documents
+        )
 
     def _overrides(self, *methods: str) -> bool:
         return any(getattr(type(self), m) is not getattr(HybridRRFRetriever, m) for m in methods)
 
-    def _current_call(self) -> _Call:
-        call = _call.get(None)
-        return call if call and call.retriever is self else _Call(self)
 
-    def _within(self, **changes: Any) -> AbstractContextManager[None]:
-        return holding(_call, self._current_call()._replace(**changes))
-
-    @contextmanager
-    def _calling(
-        self, config: RunnableConfig | None, arguments: dict[str, Any], method: str
-    ) -> Iterator[dict[str, Any]]:
-        """Make a call's `k` and `filter` hold, and give the arguments that a method is passed."""
-        arguments.pop("verbose", None)
-        run_id = {"run_id": arguments.pop("run_id")} if "run_id" in arguments else {}
-        where = parse_filter(arguments.get("filter"))
-        if not self._expects_other_args:
-            _refuse(arguments.keys() - {"k", "filter"})
-        narrowed = all_of(self._current_call().filter, where)
-        with self._within(k=arguments.get("k"), filter=narrowed, config=config):
-            yield self._declared(arguments, method) | run_id
-
-    def _declared(self, arguments: Mapping[str, Any], method: str) -> dict[str, Any]:
-        """`k` and `filter` hold without being passed, so only a subclass that asks gets them."""
-        declared = parameters(self, method) if self._overrides(SEARCH, ASYNC_SEARCH) else {}
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
-        return {
-            name: value
-            for name, value in arguments.items()
-            if takes_all or name in declared or name not in ("k", "filter")
-        }
-
-
-def _refuse(unknown: Iterable[str]) -> None:
-    if names := sorted(unknown):
-        raise TypeError(f"Unknown arguments {names}. A call takes k and filter.")
+def _for_legs(config: RunnableConfig | None) -> AbstractContextManager[None]:
+    """LangChain hands a search no config, but configurable legs read their filters from it."""
+    if not config:
+        return nullcontext()
+    inherited: Any = {
+        n: v for n, v in ensure_config(config).items() if n not in ("run_name", "run_id")
+    }
+    return holding(var_child_runnable_config, inherited)

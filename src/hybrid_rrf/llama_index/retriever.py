@@ -1,6 +1,6 @@
 """HybridRRFRetriever for LlamaIndex."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Self, cast
 
@@ -113,13 +113,13 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
     def _handle_recursive_retrieval(
         self, query_bundle: QueryBundle, nodes: list[NodeWithScore]
     ) -> list[NodeWithScore]:
-        resolve, nodes = super()._handle_recursive_retrieval, self._held_to(None, nodes)
+        resolve, nodes = super()._handle_recursive_retrieval, self._held_to_bound(nodes)
         return self._held_to_filter([(node, resolve(query_bundle, [node])) for node in nodes])
 
     async def _ahandle_recursive_retrieval(
         self, query_bundle: QueryBundle, nodes: list[NodeWithScore]
     ) -> list[NodeWithScore]:
-        resolve, nodes = super()._ahandle_recursive_retrieval, self._held_to(None, nodes)
+        resolve, nodes = super()._ahandle_recursive_retrieval, self._held_to_bound(nodes)
         resolved = [(node, await resolve(query_bundle, [node])) for node in nodes]
         if all(len(found) == 1 and found[0] is node for node, found in resolved):
             return nodes
@@ -137,9 +137,6 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
                 elif scope_of(self.plan).allows(to_chunk(node)):
                     kept.setdefault(node.node_id, annotated_like(hit, node))
         return list(kept.values())
-
-    def _legs(self) -> Mapping[str, Leg]:
-        return self._adapted.of(self.retrievers)
 
 
 def _chosen(embedding: Any) -> Any:

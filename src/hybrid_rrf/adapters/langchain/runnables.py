@@ -18,7 +18,7 @@ from langchain_core.runnables.config import (
 from langchain_core.runnables.configurable import DynamicRunnable
 
 from hybrid_rrf.adapters.depth import ranking_of
-from hybrid_rrf.adapters.known import Kind, kind_of, wrapped_in
+from hybrid_rrf.adapters.known import ASYNC_SEARCH, SEARCH, Kind, kind_of, wrapped_in
 from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import called_from_async, off_loop, wait_for
@@ -26,8 +26,6 @@ from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
 from hybrid_rrf.core.results import AnnotatedMetadata
 from hybrid_rrf.errors import FilterError
 from hybrid_rrf.utils.introspection import altered, definer, parameters
-
-SEARCH, ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
 
 
 class LangChainLeg(RetrieverLeg):
