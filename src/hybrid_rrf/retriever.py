@@ -109,8 +109,11 @@ class HybridRetriever(Options):
 
     @classmethod
     def _over(cls, index: HybridIndex, settings: dict[str, Any]) -> Self:
-        settings = {"place_keys": index.settings.place_keys} | settings
-        return cls(**settings | {"retrievers": dict(index.legs)})
+        own: dict[str, Any] = {
+            "retrievers": {**index.legs},
+            "place_keys": index.settings.place_keys,
+        }
+        return cls(**own | settings)
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:

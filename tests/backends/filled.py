@@ -69,7 +69,7 @@ def check_arguments(backend, arguments, allowed):
     """Every way to read the store obeys the arguments. Gives whether we can say them ourselves."""
     stored = list(backend.scan())
     assert 0 < len(allowed) < len(stored)
-    assert arguments.keys() <= backend.restricting | backend.harmless
+    assert arguments.keys() <= {*backend.dialect.restricting, *backend.dialect.harmless}
     view, ids = backend.restricted(arguments), [chunk.id for chunk in stored]
     assert set(view.nearest(QUERY, len(ids), None).ids) == allowed
     assert set(view.nearest_among(QUERY, len(ids), ids).ids) == allowed

@@ -16,7 +16,7 @@ FILTER_NAMES = frozenset(
     | {"metadata_filter", "metadata_filters"}
 )
 # These say how to search or what to return, in every store that has them.
-HARMLESS_ARGUMENTS = frozenset(
+_HARMLESS_ARGUMENTS = frozenset(
     {"k", "top_k", "fetch_k", "lambda_mult", "score_threshold", "distance_threshold"}
     | {"mmr_threshold", "mmr_prefetch_factor", "mmr_prefetch_k", "alpha", "rerank"}
     | {"ef", "ef_search", "efs", "hnsw_ef", "nprobe", "nprobes", "refine_factor", "search_k"}
@@ -40,18 +40,15 @@ def read_filter(source: Any, dialect: Dialect = Dialect()) -> list[Restriction]:
 
 def read_arguments(arguments: Mapping[str, Any]) -> list[Restriction]:
     """The search arguments of a store that we do not know. Any strange one may restrict."""
-    found: list[Restriction] = []
-    for name, value in given(arguments).items():
-        if name in FILTER_NAMES:
-            found += read_filter(value)
-        elif name not in HARMLESS_ARGUMENTS:
-            found.append(unknown_argument(name))
-    return found
+    arguments = given(arguments)
+    filters = [r for name in FILTER_NAMES & arguments.keys() for r in read_filter(arguments[name])]
+    return filters + unknown_arguments(arguments.keys() - FILTER_NAMES)
 
 
-def unknown_argument(name: str) -> OpaqueFilter:
+def unknown_arguments(names: set[str]) -> list[Restriction]:
     """An argument that we do not know counts as a restriction."""
-    return OpaqueFilter(f"the search argument {name!r}, which may restrict it")
+    strange = sorted(names - _HARMLESS_ARGUMENTS)
+    return [OpaqueFilter(f"the search argument {n!r}, which may restrict it") for n in strange]
 
 
 def given(arguments: Mapping[str, Any]) -> dict[str, Any]:

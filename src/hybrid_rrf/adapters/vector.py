@@ -1,19 +1,14 @@
 """A framework's vector store retriever, over a database that has a backend."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from hybrid_rrf.adapters.restrictions import (
-    HARMLESS_ARGUMENTS,
-    given,
-    read_filter,
-    unknown_argument,
-)
+from hybrid_rrf.adapters.restrictions import given, read_filter, unknown_arguments
 from hybrid_rrf.adapters.retriever import RetrieverLeg
-from hybrid_rrf.backends.protocol import Backend
-from hybrid_rrf.backends.search import Diversity, admitted, diversified, nearest_eligible
+from hybrid_rrf.backends.protocol import Assisting, Backend
+from hybrid_rrf.backends.search import Diversity, admitted, nearest_eligible
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import once
 from hybrid_rrf.core.legs import (
@@ -27,26 +22,23 @@ from hybrid_rrf.core.legs import (
 from hybrid_rrf.filters.tree import all_of
 
 
+class VectorSearch(NamedTuple):
+    """How a vector store retriever is set up. It is read anew at each search."""
+
+    arguments: Mapping[str, Any]  # what it hands to its store, beside the query and the count
+    # How it embeds a query, if it does nothing but ask for the nearest chunks, perhaps by MMR.
+    embed: Callable[[str], Any] | None
+    mmr: Diversity | None
+
+
 class StoreRetrieverLeg(RetrieverLeg, VectorStoreLeg):
-    """A vector store retriever that its framework runs. It is read anew at each search."""
+    """A vector store retriever that its framework runs."""
 
-    def arguments(self) -> Mapping[str, Any]:
-        """What it hands to its store, beside the query and the number of hits."""
+    def describe(self) -> VectorSearch:
+        """The retriever's settings as they are now."""
         raise NotImplementedError
 
-    def is_plain(self) -> bool:
-        """Whether it does nothing but ask for the nearest chunks to the query, perhaps by MMR."""
-        raise NotImplementedError
-
-    def diversity(self) -> Diversity | None:
-        """Its settings for MMR, if it searches by that."""
-        raise NotImplementedError
-
-    def embed(self, text: str) -> Any:
-        """A query's vector."""
-        raise NotImplementedError
-
-    def search_through(self, backend: Backend, request: Request) -> Ranking:
+    def search_through(self, backend: Assisting, request: Request) -> Ranking:
         """Let the framework search, with the backend's `search_arguments` in place of its own."""
         raise NotImplementedError
 
@@ -58,20 +50,21 @@ class BackendLeg(VectorStoreLeg):
         self._leg, self.store, self.backend = leg, leg.store, backend
 
     def search(self, request: Request) -> Ranking:
-        backend, restrictions = self._read()
+        arguments, embed, mmr = self._leg.describe()
+        backend, restrictions = self._read(arguments)
         ours = (r.for_owner for r in restrictions if isinstance(r, StoreFilter))
         request = replace(request, filter=all_of(request.filter, *ours))
-        if not self._leg.is_plain() or any(isinstance(r, OpaqueFilter) for r in restrictions):
-            ranking = self._leg.search_through(backend, request).passing(request.filter)
-            return replace(ranking, made_up_ids=backend.makes_ids)
-        vector = once((self, request.query), partial(request.vector, self._leg.embed))
-        diversity = self._leg.diversity()
-        depth = max(request.depth, diversity.candidates if diversity else 0)
-        ranking = nearest_eligible(backend, vector, depth, request.filter)
-        return diversified(backend, vector, ranking, diversity) if diversity else ranking
+        if embed and not any(isinstance(r, OpaqueFilter) for r in restrictions):
+            vector = once((self, request.query), partial(request.vector, embed))
+            return nearest_eligible(backend, vector, request.depth, request.filter, mmr)
+        if isinstance(backend, Assisting):
+            ranking = self._leg.search_through(backend, request)
+        else:
+            ranking = self._leg.search(request)
+        return replace(ranking.passing(request.filter), made_up_ids=backend.makes_ids)
 
     def own_filters(self) -> Sequence[Restriction]:
-        return self._read()[1]
+        return self._read(self._leg.describe().arguments)[1]
 
     def get(self, ids: Sequence[str]) -> Iterable[Chunk]:
         return self.backend.get(ids)
@@ -79,23 +72,23 @@ class BackendLeg(VectorStoreLeg):
     def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
         return self.backend.scan()
 
-    def _read(self) -> tuple[Backend, list[Restriction]]:
+    def _read(self, arguments: Mapping[str, Any]) -> tuple[Backend, list[Restriction]]:
         """The store as the leg's own arguments restrict it, and those restrictions."""
-        arguments, whole = given(self._leg.arguments()), self.backend
+        arguments, dialect = given(arguments), self.backend.dialect
         # A filter that the store is not given is applied by us, with the meaning it has there.
-        unsent = read_filter(getattr(self._leg.retriever, "_filters", None), whole.dialect)
-        if whole.filter_argument in arguments and whole.restricted(arguments).rejects_filter():
-            unsent += read_filter(arguments.pop(whole.filter_argument), whole.dialect)
+        unsent = read_filter(getattr(self._leg.retriever, "_filters", None), dialect)
+        if (own := arguments.get(dialect.filter_argument)) and not dialect.takes_filter(own):
+            unsent += read_filter(arguments.pop(dialect.filter_argument), dialect)
         found = [
             replace(r, for_owner=r.for_others) if isinstance(r, StoreFilter) else r for r in unsent
         ]
 
-        known = whole.restricting | whole.harmless
-        found += map(unknown_argument, arguments.keys() - known - HARMLESS_ARGUMENTS)
-        backend = whole.restricted({n: value for n, value in arguments.items() if n in known})
-        if restricting := {n: value for n, value in arguments.items() if n in whole.restricting}:
+        known = {*dialect.restricting, *dialect.harmless}
+        found += unknown_arguments(arguments.keys() - known)
+        backend = self.backend.restricted({n: arguments[n] for n in known & arguments.keys()})
+        if restricting := dialect.restrictions_in(arguments):
             if written := backend.written_filter():
-                found.append(StoreFilter(written, whole.dialect.meaning(written)))
+                found.append(StoreFilter(written, dialect.meaning(written)))
             else:
                 admits = partial(admitted, self.store, backend)
                 found.append(StoreFilter(restricting, admits=admits))

@@ -1,6 +1,15 @@
 """One backend for each vector database, and what a new one is made of."""
 
-from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
+from hybrid_rrf.backends.protocol import (
+    COSINE,
+    EUCLIDEAN,
+    INNER_PRODUCT,
+    Assisting,
+    Backend,
+    Metric,
+    Watched,
+    Writable,
+)
 from hybrid_rrf.backends.pushdown import Dialect
 from hybrid_rrf.backends.registry import backend_for
 from hybrid_rrf.filters.translation import translate
@@ -9,9 +18,12 @@ __all__ = [
     "COSINE",
     "EUCLIDEAN",
     "INNER_PRODUCT",
+    "Assisting",
     "Backend",
     "Dialect",
     "Metric",
+    "Watched",
+    "Writable",
     "backend_for",
     "translate",
 ]

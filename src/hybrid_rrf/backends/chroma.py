@@ -9,8 +9,17 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from chromadb.api.types import validate_where
 
-from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
+from hybrid_rrf.backends.protocol import (
+    COSINE,
+    EUCLIDEAN,
+    INNER_PRODUCT,
+    Assisting,
+    Backend,
+    Metric,
+    Writable,
+)
 from hybrid_rrf.backends.pushdown import Dialect, is_sendable
+from hybrid_rrf.backends.search import ranking_by_id
 from hybrid_rrf.core.chunks import Chunk, Metadata
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS, from_flat, to_flat
@@ -40,16 +49,19 @@ _SMALL_COLLECTION = 2000
 _SPACES = {"cosine": (COSINE, 1), "ip": (INNER_PRODUCT, 1), "l2": (EUCLIDEAN, 2)}
 
 
-class ChromaBackend(Backend):
+class ChromaBackend(Assisting, Writable):
     """Searches give ids alone, since reading text costs Chroma the most."""
 
-    dialect = Dialect(negation_keeps_missing=True)
     filters_slowly = True
-    restricting = frozenset({"filter", "where", "where_document", "ids", "node_ids"})
 
     def __init__(self, store: Any, scores_as_llama_index: bool) -> None:
         self._store, self._exponential = store, scores_as_llama_index
-        self.filter_argument = "where" if hasattr(store, "stores_text") else "filter"
+        self.dialect = Dialect(
+            restricting={"filter", "where", "where_document", "ids", "node_ids"},
+            filter_argument="where" if hasattr(store, "stores_text") else "filter",
+            takes_filter=_is_valid,
+            negation_keeps_missing=True,
+        )
         self.embedding = getattr(store, "embeddings", None) or _own_function(self._collection)
 
     @property
@@ -75,7 +87,7 @@ class ChromaBackend(Backend):
                 passing = [id_ for rows in self._read(None, [], where) for id_ in rows["ids"]]
                 if not (ids and set(passing) <= set(ids)):
                     return self.nearest_among(vector, count, passing)
-            return self.ranking_by_id(ids, scores.tolist())
+            return ranking_by_id(self, ids, scores.tolist())
 
         return self._within_limits(search)
 
@@ -84,7 +96,7 @@ class ChromaBackend(Backend):
         for rows in self._read(ids, ["embeddings"]):
             found += rows["ids"]
             scores += self.metric.scores(np.asarray(rows["embeddings"]), vector).tolist()
-        return self.ranking_by_id(found, scores).first(count)
+        return ranking_by_id(self, found, scores).first(count)
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         return self._chunks(ids, None, vectors)
@@ -97,16 +109,9 @@ class ChromaBackend(Backend):
         operands = [v for c in (conditions_of(where) if where else ()) for _, v in c.operands]
         return None if any(map(_is_fraction, operands)) else where  # Chroma truncates those
 
-    def rejects_filter(self) -> bool:
-        try:
-            validate_where(self.arguments[self.filter_argument])
-        except ValueError:
-            return True
-        return False
-
     def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
         clause = self._clauses(where, _CLOUD)["where"]
-        return {**self.arguments, self.filter_argument: clause}
+        return {**self.arguments, self.dialect.filter_argument: clause}
 
     def upsert(self, chunks: Sequence[Chunk]) -> None:
         metadata = {chunk.id: _holdable(chunk) for chunk in chunks}  # checks all before any write
@@ -192,7 +197,7 @@ class ChromaBackend(Backend):
                 return
 
     def _clauses(self, where: Filter | None, limits: Limits) -> dict[str, Any]:
-        own = self.arguments.get(self.filter_argument)
+        own = self.arguments.get(self.dialect.filter_argument)
         ours = translate(where, self._predicate, join_dictionaries)
         if _count_predicates(own) + _count_predicates(ours) > limits.predicates:
             ours = None
@@ -250,6 +255,14 @@ def _own_function(collection: Any) -> Any:
     if given is None or type(given).__name__ == "DefaultEmbeddingFunction":
         given = collection.configuration.get("embedding_function")
     return None if type(given).__name__ == "DefaultEmbeddingFunction" else given
+
+
+def _is_valid(clause: Any) -> bool:
+    try:
+        validate_where(clause)
+    except ValueError:
+        return False
+    return True
 
 
 def _by_type(key: str, op: str, values: list[Any]) -> list[Where]:

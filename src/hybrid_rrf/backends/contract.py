@@ -7,7 +7,7 @@ from uuid import UUID
 import numpy as np
 import pytest
 
-from hybrid_rrf.backends.protocol import Backend
+from hybrid_rrf.backends.protocol import Backend, Watched
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import passes
@@ -70,6 +70,8 @@ class BackendContract:
         assert eligible <= {chunk.id for chunk in backend.scan(where)}
 
     def test_reading_is_not_taken_for_a_write(self, backend: Backend) -> None:
+        if not isinstance(backend, Watched):
+            return
         before = backend.version(), backend.stamps()
         backend.nearest(QUERY, 5, None)
         assert (backend.version(), backend.stamps()) == before

@@ -7,7 +7,16 @@ from typing import Any
 
 import faiss
 
-from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend
+from hybrid_rrf.backends.protocol import (
+    COSINE,
+    EUCLIDEAN,
+    INNER_PRODUCT,
+    Assisting,
+    Backend,
+    Watched,
+)
+from hybrid_rrf.backends.pushdown import Dialect
+from hybrid_rrf.backends.search import ranking_by_id
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.filters.tree import Filter, passes
@@ -17,13 +26,12 @@ _OVERFETCH = 8  # under a filter: one deep search costs FAISS much less than two
 _METRICS = {faiss.METRIC_L2: EUCLIDEAN, faiss.METRIC_INNER_PRODUCT: INNER_PRODUCT}
 
 
-class FaissBackend(Backend):
+class FaissBackend(Assisting, Watched):
     """FAISS knows a vector by its row. LangChain's store, or LlamaIndex's `nodes`, has its id."""
 
     filters_slowly = True
-    restricting = frozenset({"filter"})
     # LlamaIndex's store ignores node_ids, which `as_retriever` fills with the nodes of that moment.
-    harmless = frozenset({"fetch_k", "score_threshold", "node_ids"})
+    dialect = Dialect(restricting={"filter"}, harmless={"fetch_k", "score_threshold", "node_ids"})
 
     def __init__(self, store: Any, nodes: Any) -> None:
         self._store, self._docstore = store, (nodes or store).docstore
@@ -61,7 +69,7 @@ class FaissBackend(Backend):
             if asked == index.ntotal:  # a graph may have rows that no search reaches
                 return self.nearest_among(vector, count, list(filter(test, self._number_rows())))
             asked = min(math.ceil(1.5 * asked * count / max(len(found), 1)), index.ntotal)
-        return self.ranking_by_id(found, found.values(), filtered=True)
+        return ranking_by_id(self, found, found.values(), filtered=True)
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         rows, is_current = self._rows(), False

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
-from hybrid_rrf.backends.pushdown import SIGNS, is_sendable, pushable
+from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric, Watched
+from hybrid_rrf.backends.pushdown import SIGNS, Dialect, is_sendable, pushable
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Ranking, Remote
 from hybrid_rrf.core.nodes import from_flat
@@ -21,11 +21,11 @@ _METRICS = {None: EUCLIDEAN, "l2": EUCLIDEAN, "cosine": COSINE, "dot": INNER_PRO
 _KINDS = {"string": "string", "int64": "number", "double": "number", "bool": "boolean"}
 
 
-class LanceBackend(Backend):
+class LanceBackend(Backend, Watched):
     """Metadata is one column of structs, with a field of one type for each key."""
 
-    restricting = frozenset({"where"})
-    harmless = frozenset({"node_ids"})  # which the store ignores, and `as_retriever` fills
+    # The store ignores node_ids, which `as_retriever` fills.
+    dialect = Dialect(restricting={"where"}, harmless={"node_ids"})
 
     def __init__(self, store: Any) -> None:
         self._store = store

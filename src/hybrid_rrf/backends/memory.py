@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_rrf.backends.protocol import COSINE, Backend, Metric
+from hybrid_rrf.backends.protocol import COSINE, Assisting, Backend, Metric
 from hybrid_rrf.backends.pushdown import Dialect
+from hybrid_rrf.backends.search import ranking_by_id
 from hybrid_rrf.core.chunks import Chunk, Metadata, to_chunk
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
@@ -16,10 +17,9 @@ from hybrid_rrf.filters.tree import Filter, keys_of, passes
 from hybrid_rrf.utils.arrays import Array, leaders
 
 
-class _InMemory(Backend):
+class _InMemory(Assisting):
     """We run the filter and the search ourselves, on the store's own dictionaries."""
 
-    dialect = Dialect(negation_keeps_missing=True)
     _store: Any
 
     @property
@@ -46,7 +46,7 @@ class _InMemory(Backend):
         rows = np.array(list(map(self._vector, ids))).reshape(len(ids), len(vector))
         scores = self.metric.scores(rows, vector)
         best = {ids[at]: float(scores[at]) for at in leaders(scores, count)}
-        return self.ranking_by_id(best, best.values(), filtered=True).first(count)
+        return ranking_by_id(self, best, best.values(), filtered=True).first(count)
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         return self._chunks(ids, None, vectors)
@@ -67,13 +67,10 @@ class _InMemory(Backend):
 class LangChainMemory(_InMemory):
     """`InMemoryVectorStore`, whose own filter is a function of a document."""
 
-    restricting = frozenset({"filter"})
+    dialect = Dialect({"filter"}, takes_filter=callable, negation_keeps_missing=True)
 
     def __init__(self, store: Any) -> None:
         self._store, self.embedding = store, store.embeddings
-
-    def rejects_filter(self) -> bool:
-        return not callable(self.arguments["filter"])
 
     def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
         return {"filter": lambda document: bool(self._eligible([document.id], where))}
@@ -95,7 +92,7 @@ class LlamaIndexMemory(_InMemory):
     """`SimpleVectorStore`, whose text is in the index's document store."""
 
     metric = Metric("similarity", COSINE.scores)
-    restricting = frozenset({"node_ids"})
+    dialect = Dialect({"node_ids"}, negation_keeps_missing=True)
 
     def __init__(self, store: Any, index: Any) -> None:
         self._store, self._docstore = store, index.docstore

@@ -8,8 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
-from hybrid_rrf.backends.pushdown import SIGNS, is_sendable, pushable
+from hybrid_rrf.backends.protocol import (
+    COSINE,
+    EUCLIDEAN,
+    INNER_PRODUCT,
+    Assisting,
+    Backend,
+    Metric,
+)
+from hybrid_rrf.backends.pushdown import SIGNS, Dialect, is_sendable, pushable
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.nodes import from_flat
@@ -39,12 +46,11 @@ class Schema:
     is_lite: bool
 
 
-class Milvus(Backend):
+class Milvus(Assisting):
     """LangChain's store, and all that LlamaIndex's shares with it."""
 
     EXPRESSION, PARTITIONS, PARAMETERS = "expr", "partition_names", "param"
-    restricting = frozenset({EXPRESSION, PARTITIONS})
-    harmless = frozenset({PARAMETERS})
+    dialect = Dialect(restricting={EXPRESSION, PARTITIONS}, harmless={PARAMETERS})
     holds_nodes = False
 
     def __init__(self, store: Any, text: str, vector: str, parameters: str) -> None:
@@ -85,7 +91,7 @@ class Milvus(Backend):
             self._short.clear()
         else:
             self._short.add((expression, count))  # next time, skip the index
-        return self.nearest_of(vector, count, chunks)
+        return self.ranking(chunks, self.metric.of(chunks, vector)).first(count)
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         if not ids or not (schema := self._schema()):
@@ -115,7 +121,7 @@ class Milvus(Backend):
 
     def written_filter(self) -> Filter | None:
         found = _EQUALITY.fullmatch(self.arguments.get(self.EXPRESSION, ""))
-        if not found or len(self.restricting.intersection(self.arguments)) > 1:
+        if not found or len(self.dialect.restrictions_in(self.arguments)) > 1:
             return None
         condition, schema = Condition(found[1], "$in", frozenset([typed(found[3])])), self._schema()
         _, is_exact = pushable(condition, lambda _: True, self.holds_nodes)
@@ -208,8 +214,7 @@ class LlamaIndexMilvus(Milvus):
 
     EXPRESSION, PARTITIONS = "string_expr", "milvus_partition_names"
     PARAMETERS = "milvus_search_config"
-    restricting = frozenset({EXPRESSION, PARTITIONS, "node_ids", "doc_ids"})
-    harmless = frozenset({PARAMETERS})
+    dialect = Dialect({EXPRESSION, PARTITIONS, "node_ids", "doc_ids"}, harmless={PARAMETERS})
     holds_nodes = True
 
     def _restrictions(self) -> list[str]:

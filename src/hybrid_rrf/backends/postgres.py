@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +13,7 @@ from sqlalchemy.dialects.postgresql import ARRAY, JSONB, JSONPATH
 
 from hybrid_rrf.backends import postgres_table
 from hybrid_rrf.backends.postgres_table import Table, untyped
-from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend
+from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Watched
 from hybrid_rrf.backends.pushdown import SIGNS, Dialect, is_sendable, pushable
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Ranking
@@ -47,14 +48,15 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _WORD = re.compile(r"(?!true$|false$|[-.0-9eE]+$)[\w .,@-]+", re.ASCII)
 
 
-class Postgres(Backend):
+class Postgres(Backend, Watched):
     """LangChain's two stores, and all that LlamaIndex's shares with them."""
 
-    restricting = frozenset({"filter"})
+    dialect = Dialect(restricting={"filter"})
     holds_nodes = False
 
     def __init__(self, table: Table, embedding: Any = None, matches_in_lists: bool = False) -> None:
-        self.table, self.embedding, self.dialect = table, embedding, Dialect(matches_in_lists)
+        self.table, self.embedding = table, embedding
+        self.dialect = replace(self.dialect, matches_in_lists=matches_in_lists)
         self.metric, self._score = _METRICS[table.operator]
         rows = table.id.table
         facts = _FACTS.bindparams(schema=rows.schema or "", table=rows.name, id=table.id.name)
@@ -170,7 +172,9 @@ class Postgres(Backend):
 
     def _settings(self, count: int, goes_on: bool) -> Any:
         """A statement whose settings last only for its transaction."""
-        given = {name.replace("_", ".", 1): self.arguments.get(name) for name in self.harmless}
+        given = {
+            name.replace("_", ".", 1): self.arguments.get(name) for name in self.dialect.harmless
+        }
         settings = {k: v for k, v in (*self.table.settings.items(), *given.items()) if v}
         ef_search = max(int(settings.get("hnsw.ef_search", 40)), count)
         settings["hnsw.ef_search"] = min(ef_search, _MOST_EF_SEARCH)
@@ -186,8 +190,7 @@ class Postgres(Backend):
 class LlamaIndexPostgres(Postgres):
     """The store ignores a retriever's `node_ids` and `doc_ids`. We fail closed, and obey them."""
 
-    restricting = frozenset({"node_ids", "doc_ids"})
-    harmless = frozenset({"hnsw_ef_search", "ivfflat_probes"})
+    dialect = Dialect({"node_ids", "doc_ids"}, harmless={"hnsw_ef_search", "ivfflat_probes"})
     holds_nodes = True
 
     def _restrictions(self) -> list[Any]:

@@ -2,17 +2,17 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from hybrid_rrf.backends.pushdown import Dialect
 from hybrid_rrf.core.chunks import Chunk, to_chunk
-from hybrid_rrf.core.legs import Ranking, Remote
-from hybrid_rrf.errors import FilterError, StoreError
+from hybrid_rrf.core.legs import Ranking
+from hybrid_rrf.errors import FilterError
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import Filter, conditions_of
 from hybrid_rrf.utils.arrays import Array, unit
@@ -24,6 +24,11 @@ class Metric:
 
     name: str
     scores: Callable[[Array, Array], Array]  # of a matrix's rows against one vector
+
+    def of(self, chunks: Sequence[Chunk], query: Array) -> list[float]:
+        """The scores of some chunks that have their vectors."""
+        rows = np.reshape([chunk.vector for chunk in chunks], (len(chunks), len(query)))
+        return list(self.scores(rows, query).tolist())
 
 
 # For unit vectors all three equal the cosine, so one `min_score` suits them all.
@@ -42,17 +47,12 @@ class Backend(ABC):
 
     metric: Metric = COSINE
     embedding: Any = None  # the model that the store was given, if it has one
-    dialect: Dialect = Dialect()
+    dialect: Dialect = Dialect()  # which search arguments we understand, and what they mean
+    arguments: Mapping[str, Any] = {}  # those that the user's retriever gives
     # Whether the store makes up ids, such as row numbers, that no other leg can know.
     makes_ids: bool = False
     # Whether a filter costs the store more than a deeper search without one.
     filters_slowly: bool = False
-
-    # The names of a leg's own search arguments that we understand. Any other is refused.
-    restricting: ClassVar[frozenset[str]] = frozenset()
-    harmless: ClassVar[frozenset[str]] = frozenset()
-    filter_argument = "filter"  # the one that holds a filter in the dictionary form
-    arguments: Mapping[str, Any] = {}
 
     @abstractmethod
     def nearest(self, vector: Array, count: int, where: Filter | None) -> Ranking:
@@ -71,28 +71,16 @@ class Backend(ABC):
 
     def nearest_among(self, vector: Array, count: int, ids: Sequence[str]) -> Ranking:
         """The nearest `count` of the chunks with these ids, by exact search."""
-        return self.nearest_of(vector, count, list(self.get(ids, vectors=True)))
-
-    def nearest_of(self, vector: Array, count: int, chunks: Sequence[Chunk]) -> Ranking:
-        """The nearest `count` of some chunks that have their vectors."""
-        rows = np.reshape([chunk.vector for chunk in chunks], (len(chunks), len(vector)))
-        return self.ranking(chunks, self.metric.scores(rows, vector).tolist()).first(count)
+        chunks = list(self.get(ids, vectors=True))
+        return self.ranking(chunks, self.metric.of(chunks, vector)).first(count)
 
     def ranking(self, chunks: Sequence[Chunk], scores: Sequence[float]) -> Ranking:
         """Hits by falling score, and by id among equals."""
         order = sorted(range(len(chunks)), key=lambda at: (-scores[at], chunks[at].id))
-        return Ranking.of(
-            [chunks[at] for at in order], [scores[at] for at in order], score_kind=self.metric.name
-        )
-
-    def ranking_by_id(self, ids: Iterable[str], scores: Collection[float], **more: Any) -> Ranking:
-        """`ranking`, for hits whose chunks are fetched only if they are needed."""
-        return Ranking.by_score(ids, scores, self.metric.name, source=Remote(self.get), **more)
-
-    # A leg's own search arguments
+        return Ranking.of(chunks, scores, score_kind=self.metric.name).keep(order)
 
     def restricted(self, arguments: Mapping[str, Any]) -> Self:
-        """The same store, as a leg with these `restricting` and `harmless` arguments sees it."""
+        """The same store, as a retriever with these search arguments sees it."""
         view = copy.copy(self)
         view.arguments = arguments
         return view
@@ -102,26 +90,18 @@ class Backend(ABC):
 
         If this is None, the store is asked which of the other legs' hits pass.
         """
-        if self.restricting.intersection(self.arguments) == {self.filter_argument}:
+        name = self.dialect.filter_argument
+        if self.dialect.restrictions_in(self.arguments).keys() == {name}:
             with suppress(FilterError):
-                where = parse_filter(self.arguments[self.filter_argument])
+                where = parse_filter(self.arguments[name])
                 if where and not any(condition.instants for condition in conditions_of(where)):
                     return where
         return None
 
-    def rejects_filter(self) -> bool:
-        """Whether the store would refuse the `filter_argument`, which we then apply ourselves."""
-        return False
 
-    def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
-        """`arguments` with `where` added, for a search that the framework runs, such as MMR."""
-        return self.arguments
-
-    def chunk_of(self, hit: Any) -> Chunk:
-        """A document or node from the framework's own search, under the store's real id."""
-        return to_chunk(hit)
-
-    # Noticing other programs' writes
+@runtime_checkable
+class Watched(Protocol):
+    """A backend that can tell what other programs wrote, so that its mirror need not read all."""
 
     def version(self) -> Hashable:
         """A value that differs after any write, or None if the store cannot tell cheaply."""
@@ -131,18 +111,25 @@ class Backend(ABC):
         """For each id, a value that differs after a write to it, or None if that is not cheap."""
         return None
 
-    # Writing
+
+@runtime_checkable
+class Writable(Protocol):
+    """A backend through which an index can write."""
 
     def upsert(self, chunks: Sequence[Chunk]) -> None:
         """Store chunks with their vectors, replacing by id."""
-        raise StoreError(_READ_ONLY)
 
     def delete(self, ids: Sequence[str]) -> None:
         """Remove chunks."""
-        raise StoreError(_READ_ONLY)
 
 
-_READ_ONLY = (
-    "hybrid-rrf only reads this kind of store. Write with the store's own methods: "
-    "the index catches up by itself, or at once if you call refresh()."
-)
+class Assisting(Backend):
+    """A backend that helps with searches that the framework runs, such as by a threshold."""
+
+    def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
+        """`arguments`, with as much of `where` added as the store gets right."""
+        return self.arguments
+
+    def chunk_of(self, hit: Any) -> Chunk:
+        """A document or node from such a search, under the store's real id."""
+        return to_chunk(hit)

@@ -1,7 +1,7 @@
 """Rewrite a filter into one that a database evaluates as we do, and read one in its dialect."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -9,20 +9,42 @@ from typing import Any
 from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS
 from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
 from hybrid_rrf.filters.translation import translate
-from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, Not, conditions_of, group, typed
+from hybrid_rrf.filters.tree import (
+    COMPARISONS,
+    Condition,
+    Filter,
+    Not,
+    conditions_of,
+    conjuncts,
+    group,
+    typed,
+)
 
 SIGNS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
 _UNSENDABLE = re.compile("[\0\ud800-\udfff]")
 _MOST_CONDITIONS = 1000  # a database limits the size of a query
+_PLAIN_KEY, _PLAIN_TEXT = re.compile(r"[A-Za-z_]\w*"), re.compile(r"\w[\w .,@:/+-]*")
+_MOST_PLAIN_VALUES = 100
 _MICROSECONDS_A_DAY = 86_400_000_000
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """Where a store's own filters pass less than ours. The defaults assume the strictest store."""
+    """A store's own search arguments. The defaults assume the strictest store."""
 
+    # The names that we understand. Any other is refused.
+    restricting: Collection[str] = ()
+    harmless: Collection[str] = ()
+    filter_argument: str = "filter"  # the one that holds a filter in the dictionary form
+    # Whether the store would take a value for that. If not, we apply the filter ourselves.
+    takes_filter: Callable[[Any], bool] = lambda _: True
+    # Where the store's filters pass less than ours:
     matches_in_lists: bool = False  # whether "red" equals ["red", "blue"]
     negation_keeps_missing: bool = False  # whether "not red" passes a chunk without the key
+
+    def restrictions_in(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a retriever's search arguments that restrict what it finds."""
+        return {name: value for name, value in arguments.items() if name in self.restricting}
 
     def meaning(self, where: Filter, negated: bool = False) -> Filter:
         """What a filter means when it is given to this store, or something narrower."""
@@ -98,3 +120,17 @@ def _is_plain(condition: Condition) -> bool:
         return isinstance(value, int | float) and abs(value) < 2**53
 
     return is_sendable(condition.key) and all(is_plain(value) for _, value in condition.operands)
+
+
+def plain_equalities(where: Filter | None) -> Iterator[tuple[str, list[str]]]:
+    """Keys, and the simple strings of which every eligible chunk has one. Any store takes those.
+
+    Many stores paste keys and values into a query of their own, so only harmless ones are given.
+    """
+    for part in conjuncts(where):
+        if not (isinstance(part, Condition) and part.op == "$in") or part.instants:
+            continue
+        values = [v for _, v in part.operands if isinstance(v, str) and _PLAIN_TEXT.fullmatch(v)]
+        usable = _PLAIN_KEY.fullmatch(part.key) and part.key not in OVERWRITTEN_KEYS
+        if usable and len(values) == len(part.operand) <= _MOST_PLAIN_VALUES:
+            yield part.key, sorted(values)

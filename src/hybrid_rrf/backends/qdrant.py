@@ -14,7 +14,14 @@ from grpc import RpcError  # type: ignore[import-untyped]
 from qdrant_client import QdrantClient, models
 from qdrant_client.http.exceptions import UnexpectedResponse
 
-from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric
+from hybrid_rrf.backends.protocol import (
+    COSINE,
+    EUCLIDEAN,
+    INNER_PRODUCT,
+    Assisting,
+    Backend,
+    Metric,
+)
 from hybrid_rrf.backends.pushdown import Dialect, pushable
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import wait_for
@@ -34,15 +41,15 @@ _METRICS: dict[str, tuple[Metric, Callable[[float], float]]] = {
 }
 
 
-class QdrantBackend(Backend):
+class QdrantBackend(Assisting):
     """LangChain nests the metadata in the payload, and LlamaIndex flattens a node into it."""
 
-    dialect = Dialect(matches_in_lists=True)
-    restricting = frozenset(
-        {"filter", "shard_key_selector"}  # LangChain's
-        | {"qdrant_filters", "shard_identifier", "node_ids", "doc_ids"}  # LlamaIndex's
+    dialect = Dialect(
+        restricting={"filter", "shard_key_selector"}  # LangChain's
+        | {"qdrant_filters", "shard_identifier", "node_ids", "doc_ids"},  # LlamaIndex's
+        harmless={"search_params", "score_threshold", "consistency", "timeout"},
+        matches_in_lists=True,
     )
-    harmless = frozenset({"search_params", "score_threshold", "consistency", "timeout"})
 
     def __init__(self, store: Any) -> None:
         self._store, self._client = store, store.client or store._aclient
@@ -98,7 +105,7 @@ class QdrantBackend(Backend):
 
     def written_filter(self) -> Filter | None:
         """Only for `must` over matches on text: to Qdrant 1 is not 1.0."""
-        own, *others = [self.arguments[n] for n in self.restricting.intersection(self.arguments)]
+        own, *others = self.dialect.restrictions_in(self.arguments).values()
         if others or not isinstance(own, models.Filter) or own != models.Filter(must=own.must):
             return None
         parts = []

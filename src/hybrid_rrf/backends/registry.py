@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import Any
 
-from hybrid_rrf.backends.protocol import Backend
+from hybrid_rrf.backends.protocol import Backend, Watched, Writable
+from hybrid_rrf.errors import StoreError
 from hybrid_rrf.utils.introspection import is_a, listed_class
 
 # The module for each class of store. It has `attach(store, index)`, where `index`
@@ -88,3 +89,22 @@ def own_embedding(backend: Backend) -> Any:
             "Pass embedding=None for lexical search alone."
         )
     return backend.embedding
+
+
+class _Unwatched(Watched):
+    """A store that cannot tell what has changed."""
+
+
+def watcher(backend: Backend) -> Watched:
+    """What tells of other programs' writes to a store."""
+    return backend if isinstance(backend, Watched) else _Unwatched()
+
+
+def writer(backend: Backend) -> Writable:
+    """The backend, if an index can write through it."""
+    if not isinstance(backend, Writable):
+        raise StoreError(
+            "hybrid-rrf only reads this kind of store. Write with the store's own methods: "
+            "the index catches up by itself, or at once if you call refresh()."
+        )
+    return backend

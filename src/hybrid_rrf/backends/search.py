@@ -1,7 +1,8 @@
 """Searches that work on any backend, however little of the filter it can apply."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,18 +11,46 @@ import numpy as np
 
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.legs import Ranking
+from hybrid_rrf.core.legs import Ranking, Remote
 from hybrid_rrf.core.pairing import agree
 from hybrid_rrf.filters.tree import NOTHING, Filter
 from hybrid_rrf.utils.arrays import Array, unit
 from hybrid_rrf.utils.introspection import recent
 
 _DEPTHS, _PROBED_IDS = (1, 4, 16), 8
+_SMALL_STORE, _MOST_TO_SCORE, _OVERFETCH_SHARE = 2000, 1000, 0.1
 
 
-def nearest_eligible(backend: Backend, vector: Array, depth: int, where: Filter | None) -> Ranking:
+class Diversity(NamedTuple):
+    """The settings of maximal marginal relevance (MMR)."""
+
+    candidates: int  # how many of the nearest chunks it chooses among
+    relevance: float  # the weight of nearness to the query; the rest is for being unlike others
+
+
+class Known(NamedTuple):
+    """What a copy of a store knows about which of its chunks pass a filter."""
+
+    total: int
+    passing: int
+    verdict: Callable[[str], bool | None]  # by id, and None for a chunk that is newer than the copy
+    passing_ids: Callable[[], Sequence[str]]
+
+
+def ranking_by_id(
+    backend: Backend, ids: Iterable[str], scores: Iterable[float], **more: Any
+) -> Ranking:
+    """`Backend.ranking`, for hits whose chunks are fetched only if they are needed."""
+    return Ranking.by_score(ids, scores, backend.metric.name, source=Remote(backend.get), **more)
+
+
+def nearest_eligible(
+    backend: Backend, vector: Array, depth: int, where: Filter | None, mmr: Diversity | None = None
+) -> Ranking:
     """At least `depth` hits if that many pass, and none that does not."""
+    depth = max(depth, mmr.candidates) if mmr else depth
     ranking = Ranking.of([], []) if where == NOTHING else _search(backend, vector, depth, where)
+    ranking = _diversified(backend, vector, ranking, mmr) if mmr else ranking
     return replace(ranking, filtered=True, made_up_ids=backend.makes_ids)
 
 
@@ -38,14 +67,28 @@ def _search(backend: Backend, vector: Array, depth: int, where: Filter | None) -
     return backend.nearest_among(vector, depth, ids)
 
 
-class Diversity(NamedTuple):
-    """The settings of maximal marginal relevance (MMR)."""
+def nearest_known(
+    backend: Backend, vector: Array, depth: int, where: Filter, known: Known
+) -> Ranking | None:
+    """Spare a store that filters slowly its filter. None if that would not be cheaper."""
+    if known.total <= _SMALL_STORE or not known.passing:
+        return None
+    count = math.ceil(1.25 * depth * known.total / known.passing)
+    if known.passing <= min(_MOST_TO_SCORE, count / 3):
+        return backend.nearest_among(vector, depth, known.passing_ids())
+    while count <= _OVERFETCH_SHARE * known.total:
+        ranking = backend.nearest(vector, count, None)
+        verdicts = list(map(known.verdict, ranking.ids))
+        new = ranking.keep([at for at, verdict in enumerate(verdicts) if verdict is None])
+        admitted_new = set(new.passing(where).ids)
+        kept = [at for at, id_ in enumerate(ranking.ids) if verdicts[at] or id_ in admitted_new]
+        if len(kept) >= depth:
+            return ranking.keep(kept)
+        count *= 2
+    return None
 
-    candidates: int  # how many of the nearest chunks it chooses among
-    relevance: float  # the weight of nearness to the query; the rest is for being unlike others
 
-
-def diversified(backend: Backend, vector: Array, nearest: Ranking, mmr: Diversity) -> Ranking:
+def _diversified(backend: Backend, vector: Array, nearest: Ranking, mmr: Diversity) -> Ranking:
     """The candidates in MMR's order, and then the other hits. Such an order has no scores."""
     vectors = {c.id: c.vector for c in backend.get(nearest.ids[: mmr.candidates], vectors=True)}
     candidates = [at for at, id_ in enumerate(nearest.ids[: mmr.candidates]) if id_ in vectors]
@@ -71,11 +114,11 @@ def admitted(store: Any, backend: Backend, chunks: Sequence[Chunk]) -> list[bool
 
     # The store has ids of its own for the chunks, so they are found by their text.
     ids_by_text = recent(store, "ids by text", partial(_ids_by_text, whole))
-    twins = {at: ids_by_text.get(hash(chunk.text), []) for at, chunk in others}
-    stored = {c.id: c for c in backend.get([id_ for ids in twins.values() for id_ in ids])}
+    same_text = {at: ids_by_text.get(hash(chunk.text), []) for at, chunk in others}
+    stored = {c.id: c for c in backend.get([id_ for ids in same_text.values() for id_ in ids])}
     for at, chunk in others:
-        verdicts[at] = chunk.id not in twins[at] and any(
-            id_ in stored and agree(chunk, stored[id_]) for id_ in twins[at]
+        verdicts[at] = chunk.id not in same_text[at] and any(
+            id_ in stored and agree(chunk, stored[id_]) for id_ in same_text[at]
         )
     return verdicts
 

@@ -14,8 +14,8 @@ from hybrid_rrf.adapters.depth import ranking_of
 from hybrid_rrf.adapters.known import PARENTS, Kind, kind_of
 from hybrid_rrf.adapters.langchain.runnables import BoundLeg, LangChainLeg, is_bound
 from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg
-from hybrid_rrf.adapters.vector import BackendLeg, StoreRetrieverLeg
-from hybrid_rrf.backends.protocol import Backend
+from hybrid_rrf.adapters.vector import BackendLeg, StoreRetrieverLeg, VectorSearch
+from hybrid_rrf.backends.protocol import Assisting
 from hybrid_rrf.backends.registry import backend_for_leg
 from hybrid_rrf.backends.search import Diversity
 from hybrid_rrf.core.chunks import Chunk, to_chunk
@@ -70,7 +70,7 @@ class StoreLeg(StoreRetrieverLeg):
         if request.filter or request.bundle:  # it may be asked again, or for a given vector
             store = _with_query_vector(store, request)
         call = partial(_call, store, request.query, arguments)
-        read = self.backend.chunk_of if self.backend else to_chunk
+        read = self.backend.chunk_of if isinstance(self.backend, Assisting) else to_chunk
         if self._gives_scores and _has_scored_form(retriever):
             try:
                 return ranking_of(call(_SCORED), _score_kind(store), read)
@@ -78,29 +78,18 @@ class StoreLeg(StoreRetrieverLeg):
                 self._gives_scores = False
         return ranking_of(call(_METHODS[retriever.search_type]), "relevance", read)
 
-    def arguments(self) -> Mapping[str, Any]:
+    def describe(self) -> VectorSearch:
+        kind, given = self.retriever.search_type, self.retriever.search_kwargs
         # In other kinds of search, the threshold is on a scale of the framework's.
-        skipped = ("k",) if self.retriever.search_type == "similarity" else ("k", "score_threshold")
-        return {n: value for n, value in self.retriever.search_kwargs.items() if n not in skipped}
+        skipped = ("k",) if kind == "similarity" else ("k", "score_threshold")
+        model = self.store.embeddings if kind in ("similarity", "mmr") else None
+        mmr = Diversity(given.get("fetch_k", 20), given.get("lambda_mult", 0.5))
+        arguments = {name: value for name, value in given.items() if name not in skipped}
+        return VectorSearch(arguments, model and model.embed_query, mmr if kind == "mmr" else None)
 
-    def is_plain(self) -> bool:
-        return (
-            self.retriever.search_type in ("similarity", "mmr")
-            and self.store.embeddings is not None
-        )
-
-    def diversity(self) -> Diversity | None:
-        given = self.retriever.search_kwargs
-        settings = Diversity(given.get("fetch_k", 20), given.get("lambda_mult", 0.5))
-        return settings if self.retriever.search_type == "mmr" else None
-
-    def embed(self, text: str) -> Any:
-        return self.store.embeddings.embed_query(text)
-
-    def search_through(self, backend: Backend, request: Request) -> Ranking:
-        own = {
-            n: v for n, v in self.retriever.search_kwargs.items() if n not in backend.restricting
-        }
+    def search_through(self, backend: Assisting, request: Request) -> Ranking:
+        given, restricting = self.retriever.search_kwargs, backend.dialect.restricting
+        own = {name: value for name, value in given.items() if name not in restricting}
         arguments = own | dict(backend.search_arguments(request.filter))
         return self.search_with(altered(self.retriever, search_kwargs=arguments), request)
 

@@ -1,7 +1,6 @@
 """LlamaIndex's `VectorIndexRetriever`, over any store."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,19 +13,14 @@ from hybrid_rrf.adapters.known import Kind, kind_of
 from hybrid_rrf.adapters.llama_index.retrievers import LlamaIndexLeg
 from hybrid_rrf.adapters.restrictions import read_filter
 from hybrid_rrf.adapters.retriever import Adapt
-from hybrid_rrf.adapters.vector import BackendLeg, StoreRetrieverLeg
-from hybrid_rrf.backends.protocol import Backend
+from hybrid_rrf.adapters.vector import BackendLeg, StoreRetrieverLeg, VectorSearch
+from hybrid_rrf.backends.protocol import Assisting
+from hybrid_rrf.backends.pushdown import plain_equalities
 from hybrid_rrf.backends.registry import backend_for_leg
 from hybrid_rrf.backends.search import Diversity
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction
-from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
-from hybrid_rrf.filters.tree import Condition, Filter, conjuncts
 from hybrid_rrf.utils.introspection import altered, memo
-
-# Many stores paste keys and values into a query of their own, so only harmless ones are sent.
-_PLAIN_KEY, _PLAIN_TEXT = re.compile(r"[A-Za-z_]\w*"), re.compile(r"\w[\w .,@:/+-]*")
-_MOST_VALUES = 100
 
 
 def leg_for(retriever: Any, adapt: Adapt) -> Leg:
@@ -54,7 +48,13 @@ class StoreLeg(LlamaIndexLeg, StoreRetrieverLeg):
         return map(to_chunk, filter(None, nodes))
 
     def search(self, request: Request) -> Ranking:
-        own, plain = self.retriever._filters, _plain_filters(request.filter)
+        own = self.retriever._filters
+        plain = [
+            MetadataFilter(key=key, value=values, operator=FilterOperator.IN)
+            if len(values) > 1
+            else MetadataFilter(key=key, value=values[0])
+            for key, values in plain_equalities(request.filter)
+        ]
         if plain and (own is None or own.condition in (None, "and")):
             filters = MetadataFilters(filters=[*(own.filters if own else ()), *plain])
             # A store may refuse filters, or find nothing because it does not look into lists.
@@ -74,28 +74,20 @@ class StoreLeg(LlamaIndexLeg, StoreRetrieverLeg):
         listed = [OpaqueFilter(f"a list of {name}") for name in _listed_ids(self.retriever)]
         return super().own_filters() + listed
 
-    def arguments(self) -> Mapping[str, Any]:
-        return {**self.retriever._kwargs, **_listed_ids(self.retriever)}
-
-    def is_plain(self) -> bool:
-        retriever = self.retriever
+    def describe(self) -> VectorSearch:
+        retriever, given = self.retriever, self.retriever._kwargs
+        mode, top_k = retriever._vector_store_query_mode, retriever._similarity_top_k
         # Beside a store that keeps text, the index holds only nodes that are more than text.
-        resolves = retriever.object_map or (
-            self.store.stores_text and retriever._index.index_struct.nodes_dict
+        resolves = self.store.stores_text and retriever._index.index_struct.nodes_dict
+        is_plain = (
+            self.kind and mode in ("default", "mmr") and not (resolves or retriever.object_map)
         )
-        is_nearest = retriever._vector_store_query_mode in ("default", "mmr")
-        return self.kind is not None and is_nearest and not resolves
-
-    def diversity(self) -> Diversity | None:
-        given, top_k = self.retriever._kwargs, self.retriever._similarity_top_k
         count = given.get("mmr_prefetch_k") or max(given.get("mmr_prefetch_factor", 4) * top_k, 20)
-        settings = Diversity(int(count), given.get("mmr_threshold", 0.5))
-        return settings if self.retriever._vector_store_query_mode == "mmr" else None
+        mmr = Diversity(int(count), given.get("mmr_threshold", 0.5)) if mode == "mmr" else None
+        embed = retriever._embed_model.get_query_embedding if is_plain else None
+        return VectorSearch(given | _listed_ids(retriever), embed, mmr)
 
-    def embed(self, text: str) -> Any:
-        return self.retriever._embed_model.get_query_embedding(text)
-
-    def search_through(self, backend: Backend, request: Request) -> Ranking:
+    def search_through(self, backend: Assisting, request: Request) -> Ranking:
         retriever, arguments = self.retriever, dict(backend.search_arguments(request.filter))
         # A store drops MetadataFilters beside a filter in its own dialect, so we must know them.
         unread = any(isinstance(r, OpaqueFilter) for r in read_filter(retriever._filters))
@@ -118,20 +110,3 @@ def _listed_ids(retriever: Any) -> dict[str, list[str]]:
         complete = bool(indexed) and set(node_ids).issuperset(indexed.values())
         verdict = known["lists every node"] = state, complete, node_ids
     return listed if verdict[1] or not (node_ids or indexed) else listed | {"node_ids": node_ids}
-
-
-def _plain_filters(where: Filter | None) -> list[MetadataFilter]:
-    """The equalities on simple strings that every eligible chunk must pass."""
-    plain = []
-    for part in conjuncts(where):
-        if not (isinstance(part, Condition) and part.op == "$in") or part.instants:
-            continue
-        values = [v for _, v in part.operands if isinstance(v, str) and _PLAIN_TEXT.fullmatch(v)]
-        usable = _PLAIN_KEY.fullmatch(part.key) and part.key not in OVERWRITTEN_KEYS
-        if usable and len(values) == len(part.operand) <= _MOST_VALUES:
-            plain.append(
-                MetadataFilter(key=part.key, value=values[0])
-                if len(values) == 1
-                else MetadataFilter(key=part.key, value=sorted(values), operator=FilterOperator.IN)
-            )
-    return plain

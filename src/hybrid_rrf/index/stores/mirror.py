@@ -9,10 +9,12 @@ import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from hybrid_rrf.backends.protocol import Backend
-from hybrid_rrf.backends.search import nearest_eligible
+from hybrid_rrf.backends.registry import watcher, writer
+from hybrid_rrf.backends.search import Known, nearest_eligible, nearest_known
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import ForkSafeLock, start
 from hybrid_rrf.core.legs import Ranking, Remote, Request
@@ -21,7 +23,6 @@ from hybrid_rrf.core.settings import is_number
 from hybrid_rrf.errors import StoreError
 from hybrid_rrf.filters.tree import NOTHING, Filter, passes, typed
 from hybrid_rrf.index.protocol import IndexSettings, Replacing, Store
-from hybrid_rrf.index.stores.memory.masks import Mask
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot
 from hybrid_rrf.index.stores.memory.store import MemoryStore
 from hybrid_rrf.utils.arrays import Array, check_dimension
@@ -29,8 +30,6 @@ from hybrid_rrf.utils.arrays import Array, check_dimension
 # By default the mirror may be 5 s old, or 20 times the time that catching up takes.
 _LEAST_STALENESS, _STALENESS_PER_READ = 5.0, 20
 _QUICK_READ = 0.05  # seconds; a query does not mind waiting this long to see a new write
-# Where a store filters slowly, the mirror knows which chunks pass and offers two cheaper ways.
-_SMALL_STORE, _MOST_TO_SCORE, _OVERFETCH_SHARE = 2000, 1000, 0.1
 
 
 class MirrorStore(Store):
@@ -42,6 +41,7 @@ class MirrorStore(Store):
         ):
             raise ValueError(f"max_staleness must be a number of seconds, not {max_staleness!r}.")
         self.backend, self._max_staleness = backend, max_staleness
+        self._watched = watcher(backend)
         self._mirror = MemoryStore()
         self._lock = ForkSafeLock()  # a read of the database must not undo a write of ours
         self._read_at = -math.inf
@@ -58,7 +58,7 @@ class MirrorStore(Store):
         if limit is None:
             limit = max(_LEAST_STALENESS, _STALENESS_PER_READ * self._read_seconds)
             tells_quickly = self._version is not None and self._read_seconds < _QUICK_READ
-            if tells_quickly and self.backend.version() != self._version:
+            if tells_quickly and self._watched.version() != self._version:
                 limit = 0
         if now - self._read_at >= limit:
             self._catch_up(now - limit)
@@ -83,22 +83,19 @@ class MirrorStore(Store):
         if chunks and chunks[0].vector is None:
             raise StoreError("The store needs a vector for every chunk. Pass embedding= to write.")
         with self._lock:
-            mirror = self._mirror.view()
-            any_id = mirror.table.ids_of(mirror.select(None, None)[:1]) if chunks else []
-            for stored in self.backend.get(any_id, vectors=True):
-                check_dimension(
-                    len(chunks[0].vector), len(stored.vector), f"chunk {chunks[0].id!r}"
-                )
+            any_id = _ids(islice(self._mirror.find(), 1))
+            for stored, chunk in zip(self.backend.get(any_id, vectors=True), chunks, strict=False):
+                check_dimension(len(chunk.vector), len(stored.vector), f"chunk {chunk.id!r}")
             written = _ids(chunks)
             old = set(replacing() if replacing else ()).difference(written)
-            self.backend.upsert(chunks)  # first, so that a failure loses nothing
-            self.backend.delete(list(old))
+            writer(self.backend).upsert(chunks)  # first, so that a failure loses nothing
+            writer(self.backend).delete(list(old))
             self._copy([*written, *old])
 
     def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
         with self._lock:
             found = _ids(self.find(ids, where))
-            self.backend.delete(found)
+            writer(self.backend).delete(found)
             self._mirror.delete(found, None)
         return len(found)
 
@@ -114,9 +111,9 @@ class MirrorStore(Store):
         with self._lock:
             if self._read_at >= moment:
                 return
-            started, version = time.monotonic(), self.backend.version()
+            started, version = time.monotonic(), self._watched.version()
             if version is None or version != self._version:
-                stamps, known = self.backend.stamps(), self._stamps
+                stamps, known = self._watched.stamps(), self._stamps
                 if stamps is None or known is None:
                     self._read_all()
                 else:
@@ -126,9 +123,8 @@ class MirrorStore(Store):
 
     def _read_all(self) -> None:
         chunks = {chunk.id: _mirrored(chunk) for chunk in self.backend.scan()}
-        mirror = self._mirror.view()
         # Pages shift when others delete, so an id that was not seen is asked for by name.
-        unseen = set(mirror.table.ids_of(mirror.select(None, None))).difference(chunks)
+        unseen = set(self._mirror.view().ids()).difference(chunks)
         self._mirror.write(list(chunks.values()), None)
         self._copy(list(unseen))
 
@@ -149,33 +145,16 @@ class MirrorView(Remote):
         return self._from_database(self._mirror.lexical(request))
 
     def semantic(self, vector: Array, request: Request) -> Ranking:
-        where, total, depth = request.filter, self._mirror.count, request.depth
-        slow = self._backend.filters_slowly and total > _SMALL_STORE
-        if where and slow and (mask := self._mirror.mask(where)) and mask.count:
-            count = math.ceil(1.25 * depth * total / mask.count)
-            if mask.count <= min(_MOST_TO_SCORE, count / 3):
-                ids = self._mirror.table.ids_of(mask.rows.tolist())
-                return self._from_database(self._backend.nearest_among(vector, depth, ids))
-            while count <= _OVERFETCH_SHARE * total:
-                ranking = self._overfetch(vector, count, mask, where)
-                if len(ranking.ids) >= depth:
-                    return self._from_database(ranking)
-                count *= 2
-        return self._from_database(nearest_eligible(self._backend, vector, depth, where))
+        where, mirror, ranking = request.filter, self._mirror, None
+        if where and self._backend.filters_slowly and (mask := mirror.mask(where)):
 
-    def _overfetch(self, vector: Array, count: int, mask: Mask, where: Filter) -> Ranking:
-        """Search without a filter, and keep what the mirror knows to be eligible."""
-        ranking = self._backend.nearest(vector, count, None)
-        rows = list(map(self._mirror.row_of, ranking.ids))
-        new = [at for at, row in enumerate(rows) if row is None]
-        admitted = set(ranking.keep(new).passing(where).ids)
-        return ranking.keep(
-            [
-                at
-                for at, row in enumerate(rows)
-                if (ranking.ids[at] in admitted if row is None else mask.flags[row])
-            ]
-        )
+            def verdict(id_: str) -> bool | None:
+                return None if (row := mirror.row_of(id_)) is None else bool(mask.flags[row])
+
+            known = Known(mirror.count, mask.count, verdict, partial(mirror.ids, None, where))
+            ranking = nearest_known(self._backend, vector, request.depth, where, known)
+        ranking = ranking or nearest_eligible(self._backend, vector, request.depth, where)
+        return self._from_database(ranking)
 
     def _from_database(self, ranking: Ranking) -> Ranking:
         """The same hits, with their chunks as the database has them now."""

@@ -148,6 +148,10 @@ class Snapshot:
             return list(range(self.count)) if mask is None else mask.rows.tolist()
         return [row for row in self.rows_of(dict.fromkeys(ids)) if not mask or mask.flags[row]]
 
+    def ids(self, ids: Sequence[str] | None = None, where: Filter | None = None) -> list[str]:
+        """The ids in the rows that `select` gives."""
+        return self.table.ids_of(self.select(ids, where))
+
     def chunks(self, rows: Iterable[int], vectors: bool) -> Iterator[Chunk]:
         """The chunks in some rows."""
         for row in rows:

@@ -51,7 +51,7 @@ class MemoryStore(Store):
 
     def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
         with self._transaction() as before:
-            removed = before.table.ids_of(before.select(ids, where))
+            removed = before.ids(ids, where)
             if removed:
                 self._apply([], removed)
         return len(removed)
