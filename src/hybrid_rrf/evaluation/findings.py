@@ -3,14 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
-from typing import TYPE_CHECKING
 
 from hybrid_rrf.core.settings import RERANK
 from hybrid_rrf.evaluation.queries import ALL
 from hybrid_rrf.evaluation.runs import BEFORE_RERANK, FUSED, REASONS
-
-if TYPE_CHECKING:
-    from hybrid_rrf.evaluation.report import Report
+from hybrid_rrf.evaluation.scores import Scores
 
 _ENOUGH_QUERIES = 30
 _VISIBLE = 0.0005  # the least difference that shows in three decimals
@@ -20,13 +17,13 @@ _BAD_LABELS = {
 }
 
 
-def findings(report: "Report") -> list[str]:
+def findings(report: Scores) -> list[str]:
     """First what makes the scores doubtful, then what they show."""
     checks = (_bad_labels, _broken_legs, _best, _too_few, _losses, _worth, _reranker, _misses)
     return [finding for check in (*checks, _origins) for finding in check(report)]
 
 
-def _bad_labels(report: "Report") -> Iterator[str]:
+def _bad_labels(report: Scores) -> Iterator[str]:
     for reason, problem in _BAD_LABELS.items():
         if labels := sorted({miss.id for miss in report.misses if miss.reason == reason}):
             yield (
@@ -35,7 +32,7 @@ def _bad_labels(report: "Report") -> Iterator[str]:
             )
 
 
-def _broken_legs(report: "Report") -> Iterator[str]:
+def _broken_legs(report: Scores) -> Iterator[str]:
     results, total = [run.result for run in report.runs], len(report.runs)
     lists = [result.legs for result in results]
     for leg in report.legs:
@@ -53,7 +50,7 @@ def _broken_legs(report: "Report") -> Iterator[str]:
             )
 
 
-def _best(report: "Report") -> Iterator[str]:
+def _best(report: Scores) -> Iterator[str]:
     if len(report.legs) < 2:
         return
     ndcg = {name: scores["ndcg"] for name, scores in report.scores[ALL].items()}
@@ -68,7 +65,7 @@ def _best(report: "Report") -> Iterator[str]:
         yield f"Over all queries, no leg beats fusion. Against {leg!r} it scores {lead}. {scores}."
 
 
-def _too_few(report: "Report") -> Iterator[str]:
+def _too_few(report: Scores) -> Iterator[str]:
     sizes = {kind: len(at) for kind, at in report.types.items()}
     advice = f"Label at least {_ENOUGH_QUERIES} of each type before you choose by these scores"
     if sizes[ALL] < _ENOUGH_QUERIES:
@@ -78,7 +75,7 @@ def _too_few(report: "Report") -> Iterator[str]:
         yield f"Some types have too few queries: {', '.join(few)}. {advice}."
 
 
-def _losses(report: "Report") -> Iterator[str]:
+def _losses(report: Scores) -> Iterator[str]:
     """Every type of query on which a leg alone is ahead, significantly or not."""
     significant = {(kind, leg) for kind, leg, _ in report.regressions}
     for kind in report.types:
@@ -93,7 +90,7 @@ def _losses(report: "Report") -> Iterator[str]:
                 )
 
 
-def _worth(report: "Report") -> Iterator[str]:
+def _worth(report: Scores) -> Iterator[str]:
     """What the other legs add to plain BM25, and what they cost."""
     kinds = {leg: listed.score_kind for leg, listed in report.runs[0].result.fusion.lists.items()}
     lexical = [
@@ -112,7 +109,7 @@ def _worth(report: "Report") -> Iterator[str]:
         )
 
 
-def _reranker(report: "Report") -> Iterator[str]:
+def _reranker(report: Scores) -> Iterator[str]:
     if report.reranked:
         voted = sum(RERANK in run.result.seconds for run in report.runs)
         yield (
@@ -122,14 +119,14 @@ def _reranker(report: "Report") -> Iterator[str]:
         )
 
 
-def _misses(report: "Report") -> Iterator[str]:
+def _misses(report: Scores) -> Iterator[str]:
     if reasons := Counter(miss.reason for miss in report.misses):
         total = sum(len(run.grades) for run in report.runs)
         counts = "; ".join(f"{REASONS[reason]} ({n})" for reason, n in reasons.most_common())
         yield f"Of {total} labels, {len(report.misses)} missed the top {report.k}: {counts}."
 
 
-def _origins(report: "Report") -> Iterator[str]:
+def _origins(report: Scores) -> Iterator[str]:
     queries = [run.query for run in report.runs]
     if inferred := sum(query.inferred for query in queries):
         yield f"The type of {inferred} queries was inferred from their text."

@@ -230,19 +230,19 @@ def identifier_queries(
 
     They check exact lookup, and say nothing about how people describe their problems.
     """
-    holders: dict[str, list[str | None]] = defaultdict(list)
+    labels: dict[str, list[str | None]] = defaultdict(list)
     spelling = {}
     for chunk in map(to_chunk, index):
         for key, code in {code.casefold(): code for code in codes_in(chunk.text)}.items():
-            if len(holders[key]) <= _RARE:
-                holders[key].append(chunk.id)
+            if len(labels[key]) <= _RARE:
+                labels[key].append(chunk.id)
                 spelling[key] = code
-    rare = sorted(key for key, ids in holders.items() if len(ids) <= _RARE and len(key) in _LENGTHS)
+    rare = sorted(key for key, ids in labels.items() if len(ids) <= _RARE and len(key) in _LENGTHS)
     if not rare:
         raise ValueError(
             "The corpus has no rare codes to draw queries from. Give labelled queries."
         )
     return [
-        {"query": spelling[key], "relevant": holders[key], "type": "identifier", "generated": True}
+        {"query": spelling[key], "relevant": labels[key], "type": "identifier", "generated": True}
         for key in random.Random(seed).sample(rare, min(count, len(rare)))
     ]

@@ -1,43 +1,30 @@
-"""`evaluate`: each leg alone and the fusion, for each type of query."""
+"""`evaluate`, and its report as JSON, terminal text, HTML and TREC files."""
 
 import json
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+import re
+from dataclasses import asdict
 from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
 from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.core.results import NOTICE
-from hybrid_rrf.core.settings import RERANK, check_count
-from hybrid_rrf.evaluation import output
+from hybrid_rrf.core.settings import check_count
 from hybrid_rrf.evaluation.findings import findings
-from hybrid_rrf.evaluation.metrics import Difference, Judge
-from hybrid_rrf.evaluation.queries import ALL, Queries, load_queries
-from hybrid_rrf.evaluation.runs import BEFORE_RERANK, FUSED, QueryRun, match_labels, run_query
+from hybrid_rrf.evaluation.metrics import METRICS
+from hybrid_rrf.evaluation.queries import Queries, load_queries
+from hybrid_rrf.evaluation.runs import BEFORE_RERANK, FUSED, REASONS, QueryRun, run_query
+from hybrid_rrf.evaluation.scores import Scores
 from hybrid_rrf.index.embedding.embedder import LOCAL_PREFIX, to_embedder
 from hybrid_rrf.index.legs import IndexLeg, SemanticLeg
+from hybrid_rrf.utils.rendering import plain_table, render
 
-
-class Regression(NamedTuple):
-    """A type of query on which fusion's nDCG@k is significantly below a leg's."""
-
-    type: str
-    leg: str
-    difference: Difference
-
-
-@dataclass(frozen=True)
-class Miss:
-    """A label outside a query's top k, and its rank in each list that has it."""
-
-    query_id: str
-    id: str
-    reason: str
-    ranks: dict[str, int]
+_WORST_QUERIES = 15
+_DEPTHS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 
 
 def evaluate(retriever: Any, queries: Queries, k: int = 10, filter: Any = None) -> "Report":
@@ -61,42 +48,12 @@ def evaluate(retriever: Any, queries: Queries, k: int = 10, filter: Any = None) 
     return Report(plan, runs, k, _about(plan, getattr(retriever, "retrievers", ())))
 
 
-class Report:
-    """Scores by type and system, with `regressions`, `misses` and `findings`.
-
-    A system is a leg, the reranker, or the fusion. `about` names the corpus, model and date.
-    """
+class Report(Scores):
+    """`scores`, `regressions`, `misses` and `findings`. `about` names corpus, model and date."""
 
     def __init__(self, plan: Plan, runs: list[QueryRun], k: int, about: dict[str, str]) -> None:
-        self.plan, self.runs, self.k, self.about = plan, runs, k, about
-        self.legs = list(plan.active)
-        self.reranked = plan.reranks
-        kinds = np.array([run.query.type for run in runs])
-        self.types = {str(kind): np.flatnonzero(kinds == kind) for kind in np.unique(kinds)}
-        self.types[ALL] = np.arange(len(runs))
-        match_labels(plan, runs)
-        systems = [*self.legs, *([BEFORE_RERANK, RERANK] if self.reranked else []), FUSED]
-        for run in runs:
-            run.lists = {system: run.as_labels(self._order(run, system)) for system in systems}
-        self.lists = {system: [run.lists[system] for run in runs] for system in systems}
-        self.judge = Judge([run.grades for run in runs], k)
-        self.per_query = {name: self.judge.all(lists) for name, lists in self.lists.items()}
-        self.scores = {
-            kind: {
-                name: {metric: float(values[at].mean()) for metric, values in metrics.items()}
-                for name, metrics in self.per_query.items()
-            }
-            for kind, at in self.types.items()
-        }
-        self.latency = self._latency(self.types[ALL])
-        self.regressions = self._regressions()
-        self.misses = list(self._misses())
-        self.findings = findings(self)
-
-    def against(self, kind: str, other: str, system: str = FUSED) -> Difference:
-        """Fusion's nDCG@k, or another system's, less that of `other`, on one type of query."""
-        gains = self.per_query[system]["ndcg"] - self.per_query[other]["ndcg"]
-        return Difference.of(gains[self.types[kind]])
+        super().__init__(plan, runs, k)
+        self.about, self.findings = about, findings(self)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report, as JSON's types."""
@@ -116,8 +73,7 @@ class Report:
             },
             "scores": self.scores,
             "regressions": [
-                {"type": kind, "leg": leg, **asdict(difference)}
-                for kind, leg, difference in self.regressions
+                {"type": kind, "leg": leg, **asdict(loss)} for kind, leg, loss in self.regressions
             ],
             "findings": self.findings,
             "misses": [asdict(miss) for miss in self.misses],
@@ -129,49 +85,75 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page, with no script and nothing to load."""
-        Path(path).write_text(output.page(self), encoding="utf-8", errors="replace")
+        reasons = {(miss.query_id, miss.id): REASONS[miss.reason] for miss in self.misses}
+        details = {"curves": _curves(self), "worst": _worst(self), "reasons": reasons}
+        page = render("report.html", facts=self.to_dict(), **self._table(), **details)
+        Path(path).write_text(page, encoding="utf-8", errors="replace")
 
     def save_trec(self, folder: str | os.PathLike[str]) -> None:
-        """Write `qrels.txt`, and a run file for each leg and for the fusion."""
-        output.write_trec(self, Path(folder))
+        """Write `qrels.txt`, and a run file for each leg and for the fusion.
+
+        Scores fall strictly, so that no tool reorders ties. Spaces in ids are percent-encoded.
+        """
+        files: dict[str, list[tuple[Any, ...]]] = {}
+        files["qrels.txt"] = [(r.query.id, 0, *one) for r in self.runs for one in r.grades.items()]
+        for name in self.lists:
+            files[f"{quote(name, safe='')}.run"] = [
+                (run.query.id, "Q0", id_, rank, len(run.lists[name]) + 1 - rank, name)
+                for run in self.runs
+                for rank, id_ in enumerate(run.lists[name], 1)
+            ]
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name, rows in files.items():
+            lines = (" ".join(map(_token, row)) + "\n" for row in rows)
+            Path(folder, name).write_text("".join(lines), encoding="utf-8")
 
     def __repr__(self) -> str:
-        return output.text(self)
+        lines = [f"- {finding}" for finding in self.findings]
+        lines += ["", f"Fused by {self.plan.rule}: a {NOTICE}."]
+        return plain_table(**self._table(), lines=lines, labels=2)
 
     def _repr_html_(self) -> str:
-        return output.fragment(self)
+        return render("summary.html", facts=self.to_dict(), **self._table())
 
-    def _order(self, run: QueryRun, system: str) -> list[str]:
-        fusion = run.result.fusion
-        if system == BEFORE_RERANK:
-            legs = {name: listed for name, listed in fusion.lists.items() if name != RERANK}
-            return self.plan.fuse(run.result.query, legs)[0].order
-        return fusion.order if system == FUSED else run.result.legs.get(system, [])
+    def _table(self) -> dict[str, Any]:
+        rows = []
+        for kind, about in self.to_dict()["types"].items():
+            counts = {m: about[m] for m in ("inferred", "generated") if about[m]}
+            marks = [f"{n} {mark}" if n < about["queries"] else mark for mark, n in counts.items()]
+            title = f"{kind} ({', '.join([str(about['queries']), *marks])})"
+            for name, scores in self.scores[kind].items():
+                timed = about["latency"].get(name)
+                latency = f"{timed['median_ms']:.1f}" if timed else ""
+                rows.append([title, name, *(f"{scores[m]:.3f}" for m in METRICS), latency])
+                title = ""
+        at_k = [f"{metric}@{self.k}" for metric in ("recall", "nDCG", "MRR")]
+        return {"header": ["type", "system", "candidate recall", *at_k, "median ms"], "rows": rows}
 
-    def _latency(self, at: Iterable[int]) -> dict[str, dict[str, float]]:
-        seconds, latency = [self.runs[i].result.seconds for i in at], {}
-        for name in (name for name in self.lists if name not in (FUSED, BEFORE_RERANK)):
-            times = [taken[name] for taken in seconds if name in taken]
-            median, p95 = np.percentile(times or [0], [50, 95]) * 1000
-            latency[name] = {"median_ms": float(median), "p95_ms": float(p95)}
-        return latency
 
-    def _misses(self) -> Iterator[Miss]:
-        for run in self.runs:
-            for label in run.grades:
-                if label not in run.lists[FUSED][: self.k]:
-                    ranks = run.ranks(label)
-                    reason = "below_k" if ranks else run.reasons.get(label, "not_returned")
-                    yield Miss(run.query.id, label, reason, ranks)
+def _token(value: object) -> str:
+    return re.sub(r"[\s%]", lambda match: quote(match[0]), str(value))
 
-    def _regressions(self) -> list[Regression]:
-        found = []
-        for leg in self.legs:
-            losses = [Regression(kind, leg, self.against(kind, leg)) for kind in self.types]
-            losses = [loss for loss in losses if loss.difference.worse]
-            # All queries together are listed only if no one type accounts for their loss.
-            found += [loss for loss in losses if loss.type != ALL] or losses
-        return found
+
+def _curves(report: Scores) -> dict[str, Any]:
+    """Candidate recall if each leg were cut at a depth. The pool is then the union of the legs."""
+    deepest = max(len(ids) for leg in report.legs for ids in report.lists[leg])
+    depths = [depth for depth in _DEPTHS if depth < deepest] + [max(deepest, 1)]
+    recall: dict[str, list[float]] = {name: [] for name in (*report.legs, FUSED)}
+    for depth in depths:
+        cut = {leg: [ids[:depth] for ids in report.lists[leg]] for leg in report.legs}
+        cut[FUSED] = [list(set().union(*lists)) for lists in zip(*cut.values(), strict=True)]
+        for name, lists in cut.items():
+            recall[name].append(float(report.judge.recall(lists, depth * len(report.legs)).mean()))
+    return {"depths": depths, "recall": recall}
+
+
+def _worst(report: Scores) -> list[Any]:
+    """The runs that fusion did worst on, and among equals those that a leg did best on."""
+    fused = report.per_query[FUSED]["ndcg"]
+    best_leg = np.max([report.per_query[leg]["ndcg"] for leg in report.legs], axis=0)
+    worst = np.lexsort((-best_leg, fused))[:_WORST_QUERIES]
+    return [(report.runs[at], fused[at]) for at in worst if fused[at] < 1]
 
 
 def _about(plan: Plan, retrievers: Any) -> dict[str, str]:

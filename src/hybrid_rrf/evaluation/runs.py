@@ -63,7 +63,7 @@ def run_query(plan: Plan, query: LabelledQuery, k: int, filter: Any) -> QueryRun
     if unmatched := [label for label in query.relevant if label not in result.fusion.scores]:
         passages = {p: comparable(query.passages[p]) for p in unmatched if p in query.passages}
         for hit in replace(result).pool:  # of a copy, or the report would keep every pool
-            if (source := plan.options.place_keys.source_of(hit.fields)) is not None:
+            if (source := plan.keys.source_of(hit.fields)) is not None:
                 run.sources[hit.id] = str(source)
             if held := held_by(hit.text, passages):
                 run.passages[hit.id] = held
@@ -73,7 +73,7 @@ def run_query(plan: Plan, query: LabelledQuery, k: int, filter: Any) -> QueryRun
 def match_labels(plan: Plan, runs: Sequence[QueryRun]) -> None:
     """Give each run its `labels`, and its `reasons` for the labels that no candidate stands for."""
     stored, complete = _look_up(plan, runs)
-    source_of = plan.options.place_keys.source_of
+    source_of = plan.keys.source_of
     sources = {str(source_of(fields)) for chunks in stored.values() for fields in chunks}
     sources.update(source for run in runs for source in run.sources.values())
     by_name = defaultdict(set)
@@ -123,7 +123,7 @@ def _look_up(plan: Plan, runs: Sequence[QueryRun]) -> tuple[Stored, bool]:
             chunks = leg.scan(names) if wanted else ()
             complete &= chunks is not None
             for chunk in chunks or ():
-                source = str(plan.options.place_keys.source_of(chunk.fields))
+                source = str(plan.keys.source_of(chunk.fields))
                 labels = _names_of(source) if names is None else [source]
                 with suppress(ValueError):
                     labels.append(keyed_id(chunk, id_key, name) if id_key else str(chunk.id))

@@ -11,11 +11,11 @@ import numpy as np
 from hybrid_rrf.core.fusion import has_scores
 from hybrid_rrf.core.settings import Settings
 from hybrid_rrf.evaluation.metrics import Difference
-from hybrid_rrf.evaluation.output import plain_table
 from hybrid_rrf.evaluation.queries import ALL, Queries
 from hybrid_rrf.evaluation.report import Report, evaluate
 from hybrid_rrf.evaluation.runs import FUSED
 from hybrid_rrf.utils.arrays import Array
+from hybrid_rrf.utils.rendering import plain_table
 
 _CONSTANTS = (1, 3, 10, 30, 60)
 _FACTORS = (2.0, 0.5, 4.0, 0.25, 10.0, 0.1)
