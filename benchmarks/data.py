@@ -35,6 +35,13 @@ def read_lines(path):
         return [json.loads(line) for line in lines]
 
 
+class FirstWindow(LocalModel):
+    """Reads only as much of a text as the model takes at once."""
+
+    def windows(self, text, prefix):
+        return [text]
+
+
 def vectors_of(texts, model, whole_texts=False):
     """From the cache if they are there. A name with a slash is run by sentence-transformers.
 
@@ -49,7 +56,7 @@ def vectors_of(texts, model, whole_texts=False):
 
             vectors = SentenceTransformer(model).encode(texts, normalize_embeddings=True)
         else:
-            vectors = LocalModel(model, whole_texts=whole_texts).documents(texts)
+            vectors = (LocalModel if whole_texts else FirstWindow)(model).documents(texts)
         CACHE.mkdir(parents=True, exist_ok=True)
         np.save(path, np.array(vectors, np.float32))
     return np.load(path)

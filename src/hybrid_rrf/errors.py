@@ -1,6 +1,7 @@
-"""The errors that callers may want to catch by kind."""
+"""The errors that callers may want to catch by kind, and common ways to raise them."""
 
-from importlib.util import find_spec
+from importlib import import_module
+from types import ModuleType
 
 
 class LegError(RuntimeError):
@@ -35,17 +36,21 @@ class BulkError(StoreError):
         self.failures = failures
 
 
-def require(module: str, extra: str) -> None:
-    """Fail with the install command unless an optional dependency is there."""
+def expect(name: str, value: object, expected: str, is_valid: bool) -> None:
+    """Refuse a bad argument, and say what it must be."""
+    if not is_valid:
+        raise ValueError(f"{name} must be {expected}, not {value!r}.")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or fail with the install command."""
     try:
-        found = find_spec(module)
-    except ImportError:
-        found = None
-    if found is None:
+        return import_module(module)
+    except ModuleNotFoundError as error:
         raise ImportError(
-            f"{module} is not installed. In your clone of hybrid-rrf, run: "
+            f"{error.name} is not installed. In your clone of hybrid-rrf, run: "
             f'pip install ".[{extra}]" (the extra hybrid-rrf[{extra}])'
-        )
+        ) from None
 
 
 def leg_failure(failures: dict[str, BaseException]) -> LegError:

@@ -147,7 +147,8 @@ class HybridRetriever(Options):
         """Set the options among a constructor's arguments. Bad ones fail now."""
         for name, value in arguments.items():
             setattr(self, name, value)
-        scope_of(self.plan)
+        scope_of(plan := self.plan)
+        self.place_keys = plan.keys
 
 
 def split_options(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

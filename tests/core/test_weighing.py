@@ -130,7 +130,7 @@ class Listed(Leg):
         self.texts, self.scores, self.kind, self.read = texts, scores, kind, 0
 
     def search(self, request):
-        return Ranking(self.texts, self.scores, self.kind, source=self, filtered=True)
+        return Ranking(self.texts, self.scores, self.kind, source=self.fetch, filtered=True)
 
     def fetch(self, ids):
         self.read += len(ids)

@@ -19,6 +19,11 @@ PUMPS = OPENING + "A leaking pump needs a new shaft seal. " * 25
 BREAD = OPENING + "Knead the dough and let the loaf rise overnight. " * 25
 
 
+class FirstWindow(LocalModel):
+    def windows(self, text, prefix):
+        return [text]
+
+
 @pytest.fixture(scope="module")
 def e5():
     """The small model under the name of one that needs prefixes, since that one is 2 GB."""
@@ -50,7 +55,7 @@ def test_the_end_of_a_long_text_counts(embed):
 
 def test_only_long_texts_differ_from_their_first_window():
     texts = ["", "pump", "word " * 254, PUMPS, BREAD]  # the third fills the window exactly
-    whole, first = LocalModel().documents(texts), LocalModel(whole_texts=False).documents(texts)
+    whole, first = LocalModel().documents(texts), FirstWindow().documents(texts)
     assert list(map(np.array_equal, whole, first)) == [True, True, True, False, False]
     assert np.array_equal(first[-1], first[-2])
 
@@ -58,7 +63,7 @@ def test_only_long_texts_differ_from_their_first_window():
 @pytest.mark.parametrize("text", [PUMPS, "更换水泵密封圈" * 200, "a,b;" * 500, "x\n\n \t" * 900])
 def test_windows_hold_all_of_a_text_and_fit_the_model(text):
     tokenizer = local_model._load(local_model.DEFAULT_MODEL).model.tokenizer
-    windows = local_model._windows(text, "passage: ", tokenizer)
+    windows = LocalModel().windows(text, "passage: ")
     assert "".join(windows) == text
     assert len(windows) > 1
     for window in windows:
@@ -100,7 +105,7 @@ def test_an_index_goes_on_with_the_prefixes_that_it_has(e5, tmp_path, prefixes, 
 
 def test_vectors_of_the_first_window_are_the_same_models():
     texts = [PUMPS * 2, BREAD * 2]
-    vectors = LocalModel(whole_texts=False).documents(texts)
+    vectors = FirstWindow().documents(texts)
     records = [{"text": t, "vector": vector} for t, vector in zip(texts, vectors, strict=True)]
     assert len(HybridIndex().upsert(records)) == 2
 

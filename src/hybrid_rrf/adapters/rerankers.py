@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from hybrid_rrf.core.chunks import Chunk, copy_metadata
+from hybrid_rrf.core.chunks import Chunk, copy_metadata, revised
 from hybrid_rrf.core.legs import Ranking
 
 
@@ -52,15 +52,16 @@ def _by_compressor(compressor: Any, query: str, chunks: Sequence[Chunk]) -> Rank
 
 
 def _by_postprocessor(postprocessor: Any, query: str, chunks: Sequence[Chunk]) -> Ranking:
-    from llama_index.core.schema import NodeWithScore, TextNode
+    from llama_index.core.schema import NodeWithScore
 
-    nodes = []
-    for chunk in chunks:
-        node = TextNode(id_=chunk.id, text=chunk.text, metadata=copy_metadata(chunk.metadata))
-        for hidden in ("excluded_embed_metadata_keys", "excluded_llm_metadata_keys"):
-            keys = chunk.node_field(hidden)  # what the user hid from models stays hidden
-            setattr(node, hidden, list(chunk.metadata if keys is None else keys))
-        nodes.append(NodeWithScore(node=node))
+    from hybrid_rrf.adapters.llama_index.nodes import stored_node
+
+    nodes = [NodeWithScore(node=stored_node(revised(chunk, chunk))) for chunk in chunks]
+    for chunk, hit in zip(chunks, nodes, strict=True):
+        if chunk.node is None:  # a model reads a document's text alone
+            hit.node.excluded_embed_metadata_keys = hit.node.excluded_llm_metadata_keys = [
+                *chunk.metadata
+            ]
     ranked = postprocessor.postprocess_nodes(nodes, query_str=query)
     return _listed(chunks, [(node.node_id, node.score) for node in ranked])
 

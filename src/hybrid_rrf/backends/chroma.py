@@ -1,5 +1,6 @@
 """Chroma, through a chromadb collection or either framework's store."""
 
+import json
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from chromadb.api.types import validate_where
 
+from hybrid_rrf.backends.facts import recent
 from hybrid_rrf.backends.protocol import (
     COSINE,
     EUCLIDEAN,
@@ -20,13 +22,13 @@ from hybrid_rrf.backends.protocol import (
 )
 from hybrid_rrf.backends.pushdown import Dialect, is_sendable
 from hybrid_rrf.backends.search import ranking_by_id
-from hybrid_rrf.core.chunks import Chunk, Metadata
+from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS, Chunk, Metadata, encodable
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS, from_flat, to_flat
+from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS, from_flat, node_fields
 from hybrid_rrf.filters.translation import join_dictionaries, joined, translate
 from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, conditions_of
 from hybrid_rrf.utils.arrays import Array, pages
-from hybrid_rrf.utils.introspection import memo, recent
+from hybrid_rrf.utils.introspection import memo
 
 T = TypeVar("T")
 Where = dict[str, Any] | None
@@ -291,7 +293,7 @@ def _is_fraction(value: Any) -> bool:
 
 
 def _holdable(chunk: Chunk) -> Metadata:
-    flat = {key: value for key, value in to_flat(chunk).items() if value is not None}
+    flat = {key: value for key, value in _to_flat(chunk).items() if value is not None}
     for key, value in flat.items():
         items = value if isinstance(value, list) else [value]
         if not key or key.startswith(_RESERVED_PREFIXES):
@@ -314,3 +316,18 @@ def _is_scalar(value: Any) -> bool:
     if isinstance(value, float):
         return math.isfinite(value)
     return isinstance(value, str) or (isinstance(value, int) and -(2**63) <= value < 2**63)
+
+
+def _to_flat(chunk: Chunk) -> Metadata:
+    """The metadata under which LlamaIndex's own stores would file the chunk."""
+    node = node_fields(chunk.node)
+    metadata: Metadata = encodable(chunk.metadata)
+    if node is None:
+        return metadata
+    content = node | {"id_": chunk.id, "text": "", "metadata": metadata}
+    return {
+        **dict.fromkeys(SOURCE_DOCUMENT_KEYS, chunk.fields.get("ref_doc_id", "None")),
+        **metadata,
+        "_node_content": json.dumps(content),
+        "_node_type": node["class_name"],
+    }

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hybrid_rrf.backends.facts import recent
 from hybrid_rrf.backends.protocol import (
     COSINE,
     EUCLIDEAN,
@@ -23,7 +24,7 @@ from hybrid_rrf.core.nodes import from_flat
 from hybrid_rrf.filters.translation import translate
 from hybrid_rrf.filters.tree import Condition, Filter, typed
 from hybrid_rrf.utils.arrays import Array, pages
-from hybrid_rrf.utils.introspection import is_a, recent
+from hybrid_rrf.utils.introspection import is_a
 
 _METRICS = {"COSINE": COSINE, "IP": INNER_PRODUCT, "L2": EUCLIDEAN}
 _PAGE, _MOST_HITS, _MOST_VALUES, _FEW_ROWS = 4096, 16_384, 256, 1000

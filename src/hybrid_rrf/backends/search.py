@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid_rrf.backends.facts import recent
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Ranking, Remote
 from hybrid_rrf.core.pairing import agree
 from hybrid_rrf.filters.tree import NOTHING, Filter
 from hybrid_rrf.utils.arrays import Array, unit
-from hybrid_rrf.utils.introspection import recent
 
 _DEPTHS, _PROBED_IDS = (1, 4, 16), 8
 _SMALL_STORE, _MOST_TO_SCORE, _OVERFETCH_SHARE = 2000, 1000, 0.1

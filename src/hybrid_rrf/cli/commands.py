@@ -81,16 +81,14 @@ def tune(arguments: Namespace) -> None:
 
 def copy(arguments: Namespace) -> None:
     """Copy an embedded index to a cluster."""
-    require("opensearchpy", "opensearch")
-    from opensearchpy import OpenSearch
-
+    connect = require("opensearchpy", "opensearch").OpenSearch
     # No text is embedded, so the model is needed only by name.
     source = HybridIndex(arguments.path, None) if is_index(arguments.path) else _open(arguments)
     settings: dict[str, Any] = vars(source.settings) | {"check_model": False}
     model = settings.pop("model")
     user, password = os.environ.get("OPENSEARCH_USER"), os.environ.get("OPENSEARCH_PASSWORD", "")
     options: dict[str, Any] = {"http_auth": (user, password)} if user else {}
-    client = OpenSearch(arguments.url, ca_certs=arguments.ca_certs, timeout=60, **options)
+    client = connect(arguments.url, ca_certs=arguments.ca_certs, timeout=60, **options)
     shape = {"shards": arguments.shards, "replicas": arguments.replicas}
     embedding = model and Embedder(model, _cannot_embed, _cannot_embed)
     target = HybridIndex.from_opensearch(client, arguments.name, embedding, **shape, **settings)

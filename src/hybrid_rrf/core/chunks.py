@@ -46,10 +46,6 @@ class Chunk:
             implied["start_char_idx"] = start
         return implied | self.metadata
 
-    def node_field(self, name: str) -> Any:
-        """A field of the chunk's node, if it has one."""
-        return _read(self.node, name)
-
     def linked(self, kind: str) -> Any:
         """The id of the node to which this chunk's node has a link of some kind, if any."""
         return _read((_read(self.node, "relationships") or {}).get(kind), "node_id")
@@ -62,11 +58,8 @@ def _read(part: Any, name: str) -> Any:
 
 def copy_metadata(metadata: Metadata) -> Metadata:
     """A copy that shares no list or dict with the original."""
-    copied = dict(metadata)
-    for key, value in metadata.items():
-        if type(value) is not str and isinstance(value, _CONTAINERS):
-            copied[key] = copy.deepcopy(value)
-    return copied
+    shared = {key: value for key, value in metadata.items() if isinstance(value, _CONTAINERS)}
+    return {**metadata, **copy.deepcopy(shared)} if shared else dict(metadata)
 
 
 def to_chunk(item: Any) -> Chunk:

@@ -139,11 +139,10 @@ _late_lock = ForkSafeLock()
 
 def _run_until(timeout: float, tasks: Mapping[str, Task[T]]) -> dict[str, Any]:
     """Python cannot stop a thread, so an owner with many late calls is only tried now and then."""
-    jobs, deadline = {}, Future[None]()
+    jobs, deadline, now = {}, Future[None](), perf_counter()
     with _late_lock, holding(_deadlines, (*_deadlines.get(), deadline)):
         for name, task in tasks.items():
             times = [at for job, (its, at) in _late.items() if its == task.owner and not job.done()]
-            now = perf_counter()
             if len(times) < _MOST_LATE_CALLS:
                 jobs[name] = start(partial(_timed, task))
             # The pauses grow with the outage, so that even a day of it costs few threads.
@@ -153,19 +152,17 @@ def _run_until(timeout: float, tasks: Mapping[str, Task[T]]) -> dict[str, Any]:
     done, late = wait(jobs.values(), timeout)
     if late:
         deadline.cancel()
-    answers: dict[str, Any] = {
-        name: TimeoutError("not asked, as earlier calls still hang past the timeout")
-        for name in tasks.keys() - jobs.keys()
-    }
     with _late_lock:
-        for name, job in jobs.items():
-            if job in late:
-                _late[job] = tasks[name].owner, perf_counter()
-                answers[name] = TimeoutError(f"no answer within the timeout of {timeout} s")
+        _late.update(
+            {j: (tasks[name].owner, perf_counter()) for name, j in jobs.items() if j in late}
+        )
         answered = {tasks[name].owner for name, job in jobs.items() if job in done}
         for job in [job for job, (owner, _) in _late.items() if owner in answered or job.done()]:
             del _late[job]
-    return answers | {name: job.result() for name, job in jobs.items() if job in done}
+    reasons = dict.fromkeys(tasks, "not asked, as earlier calls still hang past the timeout")
+    reasons |= dict.fromkeys(jobs, f"no answer within the timeout of {timeout} s")
+    results = {name: job.result() for name, job in jobs.items() if job in done}
+    return {name: results.get(name, TimeoutError(reasons[name])) for name in tasks}
 
 
 async def off_loop(work: Callable[[], T]) -> T:
@@ -209,13 +206,12 @@ def _own_loop(process: int) -> asyncio.AbstractEventLoop:
 def one_search() -> Iterator[None]:
     """The span within which `once` remembers. The legs' threads inherit it."""
     values: dict[object, Any] = {}
-    token = _once.set(values)
     _searches.add(id(values))
     try:
-        yield
+        with holding(_once, values):
+            yield
     finally:
         _searches.remove(id(values))
-        _once.reset(token)
 
 
 def once(key: object, make: Callable[[], T]) -> T:

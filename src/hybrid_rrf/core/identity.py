@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk, Metadata, repaired, revised, to_chunk
@@ -30,15 +30,6 @@ _assigned = WeakValueDictionary[int, Any]()
 _encode = json.JSONEncoder(default=str).encode
 
 
-class Place(NamedTuple):
-    """Where a chunk was cut from. Any part may be None."""
-
-    source: Any
-    version: Any
-    page: Any
-    start: Any
-
-
 @dataclass(frozen=True)
 class PlaceKeys:
     """The metadata keys that say where a chunk was cut from, and whose it is.
@@ -58,12 +49,12 @@ class PlaceKeys:
 
     @property
     def parts(self) -> tuple[tuple[str, ...], ...]:
-        """The keys for each field of a `Place`."""
+        """The keys for each part of a place."""
         return self.source, self.version, self.page, self.start
 
-    def of(self, fields: Metadata) -> Place:
-        """Read a chunk's place from its fields."""
-        return Place(*(_first(fields, keys) for keys in self.parts))
+    def of(self, fields: Metadata) -> list[Any]:
+        """Read a chunk's source, version, page and start from its fields. Any may be None."""
+        return [_first(fields, keys) for keys in self.parts]
 
     def source_of(self, fields: Metadata) -> Any:
         """Read a chunk's source alone."""
@@ -85,6 +76,13 @@ class PlaceKeys:
 
 
 DEFAULT_PLACE_KEYS = PlaceKeys()
+
+
+def as_place_keys(given: Any) -> PlaceKeys:
+    """The keys as they were given, or from the dictionary that a dump or a store holds."""
+    if not isinstance(given, PlaceKeys | dict):
+        raise TypeError(f"place_keys must be a PlaceKeys, not {given!r}.")
+    return PlaceKeys(**given) if isinstance(given, dict) else given
 
 
 class DerivedId(str):
@@ -173,10 +171,10 @@ def other_metadata(chunk: Chunk, keys: PlaceKeys) -> Metadata:
 
 def place_as_text(chunk: Chunk, keys: PlaceKeys) -> list[str | None]:
     """The parts of the place as text, since one framework's page is 3 where the other's is "3"."""
-    place = keys.of(chunk.fields)
-    if chunk.node and keys.source_of(chunk.metadata) is None and is_random(str(place.source)):
-        place = place._replace(source=None)  # LlamaIndex draws a new one on every run
-    return [None if part is None else str(_canonical(part)) for part in place]
+    source, *rest = keys.of(chunk.fields)
+    if chunk.node and keys.source_of(chunk.metadata) is None and is_random(str(source)):
+        source = None  # LlamaIndex draws a new one on every run
+    return [None if part is None else str(_canonical(part)) for part in (source, *rest)]
 
 
 def digest(*parts: Any) -> str:

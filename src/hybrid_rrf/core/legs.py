@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, compress
 from operator import neg
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from hybrid_rrf.filters.tree import Filter, passes
 from hybrid_rrf.utils.arrays import Array, as_vector
 
 _WIDENING = 4
+# A store as one query sees it: the chunk under each id, or None. Asking again gives the same.
+Fetch = Callable[[Sequence[str]], Sequence[Chunk | None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +44,7 @@ class Ranking:
     scores: Sequence[float] | None = None  # higher is better
     score_kind: str | None = None
     hits: Sequence[Chunk | None] = ()
-    source: "ChunkSource | None" = None  # legs that name the same one share each chunk and its id
+    source: Fetch | None = None  # legs that name the same one share each chunk and its id
     notes: Sequence[str] = ()
     # Whether the leg has held every hit to the filter, so that only returned ones are rechecked.
     filtered: bool = False
@@ -68,7 +70,7 @@ class Ranking:
 
     def chunks(self, count: int | None = None) -> Sequence[Chunk | None]:
         """The chunk of each hit, or of the first few. One that was deleted meanwhile is None."""
-        return self.source.fetch(self.ids[:count]) if self.source else self.hits[:count]
+        return self.source(self.ids[:count]) if self.source else self.hits[:count]
 
     def first(self, count: int) -> "Ranking":
         """The ranking down to a depth."""
@@ -83,27 +85,24 @@ class Ranking:
             hits=self.hits and [self.hits[at] for at in positions],
         )
 
+    def those(self, flags: Iterable[object]) -> "Ranking":
+        """The ranking of the hits whose flags are true."""
+        return self.keep(list(compress(range(len(self.ids)), flags)))
+
     def passing(self, where: Filter | None) -> "Ranking":
         """The hits that still exist and pass a filter."""
-        kept = [at for at, c in enumerate(self.chunks()) if c and passes(where, c.fields)]
-        return replace(self.keep(kept), filtered=True)
-
-
-class ChunkSource(Protocol):
-    """A store as one query sees it."""
-
-    def fetch(self, ids: Sequence[str]) -> Sequence[Chunk | None]:
-        """The chunk under each id, or None. Asking again gives the same answer."""
+        kept = self.those(chunk and passes(where, chunk.fields) for chunk in self.chunks())
+        return replace(kept, filtered=True)
 
 
 class Remote:
-    """A `ChunkSource` for a store that can change and is slow to ask: each id is asked for once."""
+    """A `Fetch` for a store that can change and is slow to ask: each id is asked for once."""
 
     def __init__(self, find: Callable[[Sequence[str]], Iterable[Chunk]]) -> None:
         self._find = find
         self._fetched: dict[str, Chunk | None] = {}
 
-    def fetch(self, ids: Sequence[str]) -> list[Chunk | None]:
+    def __call__(self, ids: Sequence[str]) -> list[Chunk | None]:
         """The chunk under each id as the store has it now, or None."""
         if missing := [id_ for id_ in dict.fromkeys(ids) if id_ not in self._fetched]:
             found = {chunk.id: chunk for chunk in self._find(missing)}

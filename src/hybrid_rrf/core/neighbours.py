@@ -10,6 +10,7 @@ from hybrid_rrf.core.chunks import ANNOTATION_KEYS, PARENT, SOURCE, Chunk, revis
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
 
 T = TypeVar("T")
+_Run = tuple[int, list[str], list[int]]  # its start, its text in pieces, and its members' positions
 
 # Splitters strip the space between chunks, which is at most a blank line with Windows line ends.
 # Within a sentence, so wide a gap could be a word.
@@ -33,11 +34,11 @@ def merge_adjacent(results: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -
 
     merged = {position: revised(item, chunks[position]) for position, item in enumerate(items)}
     for members in pages.values():
-        for run in _runs(sorted(members), chunks):
-            best, *others = sorted(run.positions)
+        for start, pieces, positions in _runs(sorted(members), chunks):
+            best, *others = sorted(positions)
             if others:
-                ids = [chunks[position].id for position in run.positions]
-                merged[best] = _passage(items[best], run.start, "".join(run.pieces), ids, keys)
+                ids = [chunks[position].id for position in positions]
+                merged[best] = _passage(items[best], start, "".join(pieces), ids, keys)
                 for position in others:
                     del merged[position]
     return list(merged.values())
@@ -46,63 +47,46 @@ def merge_adjacent(results: Iterable[T], keys: PlaceKeys = DEFAULT_PLACE_KEYS) -
 def _section(chunk: Chunk, keys: PlaceKeys) -> Any:
     """What tells apart the parts of a source whose offsets each start at 0, such as headings."""
     skipped = {*ANNOTATION_KEYS, *(key for names in keys.parts for key in names)}
-    labels = [
-        (key, value)
-        for key, value in chunk.metadata.items()
-        if isinstance(value, str)
-        and value != chunk.id
-        and key not in skipped
-        and not _OF_ONE_CHUNK.search(str(key))
-    ]
+    skipped.update(key for key in chunk.metadata if _OF_ONE_CHUNK.search(str(key)))
+    texts = ((key, value) for key, value in chunk.metadata.items() if isinstance(value, str))
+    labels = [(key, value) for key, value in texts if key not in skipped and value != chunk.id]
     return sorted(labels), keys.owner_of(chunk.fields), chunk.linked(PARENT) or chunk.linked(SOURCE)
 
 
-class _Run:
-    """Chunks that touch or overlap, added in the order of their starts."""
-
-    def __init__(self, start: int, text: str, position: int) -> None:
-        self.start, self.pieces, self.positions = start, [text], [position]
-        self._last = start, text  # the chunk that reaches furthest: later ones can only overlap it
-
-    def extend(self, start: int, text: str, position: int) -> bool:
-        """Add a chunk if it continues the run, and say whether it did."""
-        last_start, last_text = self._last
-        gap = start - last_start - len(last_text)
+def _runs(members: list[tuple[int, int]], chunks: list[Chunk]) -> list[_Run]:
+    """Chunks that touch or overlap. `members` are their starts and positions, in order."""
+    runs: list[_Run] = []
+    last_start, last_text = 0, ""  # the chunk that reaches furthest: later ones can only overlap it
+    for start, position in members:
+        text, gap = chunks[position].text, start - last_start - len(last_text)
         widest = _GAP_AFTER_SENTENCE if last_text.endswith(tuple(".!?。")) else _GAP
         overlap = last_text[start - last_start : start - last_start + len(text)]
         # An overlap that reads differently means that the offsets are not of one text.
-        if gap > widest or not text.startswith(overlap):
-            return False
-        self.positions.append(position)
+        if not runs or gap > widest or not text.startswith(overlap):
+            runs.append((start, [], []))
+            gap, overlap, last_start, last_text = 0, "", start, ""
+        _, pieces, positions = runs[-1]
+        positions.append(position)
         if len(text) > len(overlap):
-            self.pieces += [" " if gap == 1 else "\n" * gap, text[len(overlap) :]]
-            self._last = start, text
-        return True
-
-
-def _runs(members: list[tuple[int, int]], chunks: list[Chunk]) -> list[_Run]:
-    runs: list[_Run] = []
-    for start, position in members:
-        member = start, chunks[position].text, position
-        if not (runs and runs[-1].extend(*member)):
-            runs.append(_Run(*member))
+            pieces += [" " if gap == 1 else "\n" * gap, text[len(overlap) :]]
+            last_start, last_text = start, text
     return runs
 
 
 def _passage(item: T, start: int, text: str, ids: list[str | None], keys: PlaceKeys) -> T:
     chunk = to_chunk(item)
-    metadata: dict[str, Any] = chunk.metadata | {
-        key: start for key in keys.start if key in chunk.metadata
-    }
+    metadata: dict[str, Any] = chunk.metadata | dict.fromkeys(
+        chunk.metadata.keys() & keys.start, start
+    )
     note = f"Joined from the adjacent chunks {ids}; the score is that of {chunk.id!r} alone."
     metadata["rrf_notes"] = [*metadata.get("rrf_notes", ()), note]
     passage: T = revised(item, replace(chunk, text=text, metadata=metadata))
     joined = to_chunk(passage)
     if isinstance(joined.node, dict):
         joined.node = joined.node | {"start_char_idx": start, "end_char_idx": start + len(text)}
-    elif getattr(joined.node, "start_char_idx", None) is not None:
-        joined.node.start_char_idx, joined.node.end_char_idx = start, start + len(text)
-    if joined.node is not None and not isinstance(joined.node, dict):
+    elif joined.node is not None:
+        if getattr(joined.node, "start_char_idx", None) is not None:
+            joined.node.start_char_idx, joined.node.end_char_idx = start, start + len(text)
         joined.node.excluded_llm_metadata_keys.append("rrf_notes")
         joined.node.excluded_embed_metadata_keys.append("rrf_notes")
     return passage

@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS, Chunk, Metadata, encodable, repaired
+from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS, Chunk, repaired
 from hybrid_rrf.filters.tree import look_up
 
 _NODE_KEYS = frozenset({"_node_content", "_node_type", *SOURCE_DOCUMENT_KEYS})
@@ -65,21 +65,6 @@ def from_flat(
         text = content.get("text") or (content.get("text_resource") or {}).get("text")
     node = {key: value for key, value in content.items() if key not in _KEPT_IN_CHUNK}
     return Chunk(id_, text or "", metadata, {"class_name": flat.get("_node_type"), **node})
-
-
-def to_flat(chunk: Chunk) -> Metadata:
-    """The metadata under which LlamaIndex's own stores would file the chunk."""
-    node = node_fields(chunk.node)
-    metadata: Metadata = encodable(chunk.metadata)
-    if node is None:
-        return metadata
-    content = node | {"id_": chunk.id, "text": "", "metadata": metadata}
-    return {
-        **dict.fromkeys(SOURCE_DOCUMENT_KEYS, chunk.fields.get("ref_doc_id", "None")),
-        **metadata,
-        "_node_content": json.dumps(content),
-        "_node_type": node["class_name"],
-    }
 
 
 def searched_text(chunk: Chunk, search_metadata: Sequence[str]) -> str:

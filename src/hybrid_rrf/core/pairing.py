@@ -6,15 +6,9 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
+from hybrid_rrf.core import identity
 from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk
-from hybrid_rrf.core.identity import (
-    DEFAULT_PLACE_KEYS,
-    PlaceKeys,
-    fingerprint,
-    is_derived,
-    is_random,
-    is_volatile,
-)
+from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.nodes import from_flat
 
@@ -120,9 +114,9 @@ def keyed_id(chunk: Chunk, id_key: IdKey, leg: str) -> str:
 def _origin(id_: str, ranking: Ranking) -> int:
     if not id_:
         return _MISSING
-    if ranking.made_up_ids or is_random(id_):
+    if ranking.made_up_ids or identity.is_random(id_):
         return _MADE_UP
-    return _DERIVED if is_derived(id_) else _CHOSEN
+    return _DERIVED if identity.is_derived(id_) else _CHOSEN
 
 
 def _may_pair(rankings: Mapping[str, Ranking]) -> bool:
@@ -132,7 +126,7 @@ def _may_pair(rankings: Mapping[str, Ranking]) -> bool:
     return any(
         ranking.made_up_ids or len(id_) in _HASH_LENGTHS
         for first, second in combinations(rankings.values(), 2)
-        if first.source is None or first.source is not second.source
+        if first.source is None or first.source != second.source
         if first.made_up_ids or second.made_up_ids or set(first.ids).isdisjoint(second.ids)
         for ranking in (first, second)
         for id_ in ranking.ids
@@ -145,7 +139,7 @@ def _by_text(rankings: Mapping[str, Ranking], keys: PlaceKeys) -> Iterable[list[
     for name, ranking in rankings.items():
         for position, (id_, chunk) in enumerate(zip(ranking.ids, ranking.chunks(), strict=True)):
             if chunk is not None:
-                key = id_ or fingerprint(chunk, keys)
+                key = id_ or identity.fingerprint(chunk, keys)
                 new = _Candidate(key, _origin(id_, ranking), chunk)
                 texts[chunk.text].setdefault(key, new).hits.append((name, position))
     return (list(candidates.values()) for candidates in texts.values())
@@ -205,8 +199,8 @@ def _content(chunk: Chunk, keys: PlaceKeys) -> dict[Any, Any]:
         key: value
         for key, value in (chunk.metadata | place).items()
         if key not in _ADDED_KEYS and _plain(value) not in ("None", "nan", "")
-        if not is_volatile(key)
-        if not (key in place and is_random(str(value)))  # LlamaIndex draws source ids at random
+        # LlamaIndex draws source ids at random.
+        if not (identity.is_volatile(key) or (key in place and identity.is_random(str(value))))
     }
 
 

@@ -110,8 +110,7 @@ class _Admitted(Leg):
         def admitted(ranking: Ranking) -> Ranking:
             for check in self._checks:
                 ranking = ranking.passing(request.filter)
-                allowed = check([chunk for chunk in ranking.chunks() if chunk])
-                ranking = ranking.keep([at for at, is_allowed in enumerate(allowed) if is_allowed])
+                ranking = ranking.those(check([chunk for chunk in ranking.chunks() if chunk]))
             return ranking
 
         def fetch(count: int) -> Ranking:
@@ -152,14 +151,12 @@ def _recheck(plan: Plan, answers: Outcome[Ranking]) -> dict[str, Ranking]:
 
 def _failure_notes(plan: Plan, outcome: Outcome[Ranking], essential: bool = False) -> list[str]:
     """Raise for the tasks that failed, unless the user would rather have a degraded result."""
-    if not outcome.failures:
-        return []
     for error in outcome.failures.values():
         if isinstance(error, FilterError):  # the other legs must not answer in spite of it
             raise error
-    if essential or plan.options.on_error == "raise":
+    if outcome.failures and (essential or plan.options.on_error == "raise"):
         raise leg_failure(outcome.failures) from next(iter(outcome.failures.values()))
-    return [f"Degraded result. {leg_failure(outcome.failures)}"]
+    return [f"Degraded result. {leg_failure(outcome.failures)}"] if outcome.failures else []
 
 
 class _Candidates:
@@ -179,7 +176,7 @@ class _Candidates:
         self._share_ids = len(sources) == 1 and None not in sources and id_key is None
         self.identified = Identified(answers)
         if not self._share_ids:
-            self.identified = identify(answers, id_key, plan.options.place_keys, thorough)
+            self.identified = identify(answers, id_key, plan.keys, thorough)
         checked = [
             name
             for name, ranking in answers.items()
@@ -192,9 +189,7 @@ class _Candidates:
         if plan.settings.auto or not hits_only:  # `tune` tries the automatic weights on a result
             boosts = exact_boosts(query, self._rankings, self._first_text)
         lists = {  # plain values, which a result can keep
-            name: Ranking(
-                r.ids, r.scores, r.score_kind, one_word=r.one_word, boost=boosts.get(name, 1.0)
-            )
+            name: replace(r, hits=(), source=None, boost=boosts.get(name, 1.0))
             for name, r in self._rankings.items()
         }
         self.fusion, self.notes = plan.fuse(query, lists)
@@ -227,7 +222,7 @@ class _Candidates:
         if self._share_ids or len({copies[0].text for _, copies in best}) == len(best):
             return {}
         chunks = {fused.id: copies[0] for fused, copies in best}
-        return lookalikes(chunks, self._rankings.values(), self._plan.options.place_keys)
+        return lookalikes(chunks, self._rankings.values(), self._plan.keys)
 
     def hits(self, best: Best, notes: list[str]) -> list[Hit]:
         """The best, annotated."""
@@ -246,16 +241,13 @@ class _Candidates:
         admitted, barred = dict(self.identified.rankings), set()
         for name in checked:
             where, ranking, kept = self._requests[name].filter, admitted[name], []
-            for position, chunk in enumerate(ranking.chunks()):
-                if chunk and passes(where, chunk.fields):
-                    kept.append(position)
-                elif chunk is None or (where and verdict(where, chunk.fields) is False):
-                    barred.add(ranking.ids[position])
-            admitted[name] = ranking.keep(kept)
+            for id_, chunk in zip(ranking.ids, ranking.chunks(), strict=True):
+                kept.append(chunk and passes(where, chunk.fields))
+                if not chunk or (where and not kept[-1] and verdict(where, chunk.fields) is False):
+                    barred.add(id_)
+            admitted[name] = ranking.those(kept)
         for name, ranking in admitted.items() if barred else ():
-            admitted[name] = ranking.keep(
-                [at for at, i in enumerate(ranking.ids) if i not in barred]
-            )
+            admitted[name] = ranking.those(id_ not in barred for id_ in ranking.ids)
         return admitted
 
     def _cut(self, name: str, ranking: Ranking) -> Ranking:
@@ -266,7 +258,7 @@ class _Candidates:
             ranking = ranking.keep(sorted(firsts.values()))
         if min_score is not None:
             scores = raw_scores(name, ranking, "min_score")
-            ranking = ranking.keep([at for at, score in enumerate(scores) if score >= min_score])
+            ranking = ranking.those(score >= min_score for score in scores)
         return ranking.first(self._requests[name].depth)
 
     def _first_text(self, name: str) -> str:
@@ -286,12 +278,10 @@ class _Candidates:
 def _fullest(copies: Sequence[Chunk]) -> Chunk:
     """The copy to return, chosen so that the order of the legs cannot matter."""
     best = copies[0]
-    if len(copies) == 1:
-        return best
     if any(copy.text != best.text or copy.metadata != best.metadata for copy in copies[1:]):
         best = min(copies, key=_fullest_first)
     node = next((copy.node for copy in (best, *copies) if copy.node is not None), None)
-    return Chunk(best.id, best.text, best.metadata, node)
+    return best if node is best.node else replace(best, node=node)
 
 
 def _fullest_first(chunk: Chunk) -> tuple[int, str, int, list[str]]:

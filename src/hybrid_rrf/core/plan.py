@@ -5,24 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
+from hybrid_rrf.core import settings
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.fusion import AUTO_C, Fusion, auto_weights, fuse_lists
-from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
+from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys, as_place_keys
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Restriction, StoreFilter
 from hybrid_rrf.core.pairing import IdKey
-from hybrid_rrf.core.settings import (
-    DEFAULT_C,
-    RERANK,
-    SETTING_NAMES,
-    FusionOptions,
-    Settings,
-    is_number,
-)
-from hybrid_rrf.errors import FilterError
+from hybrid_rrf.core.settings import RERANK, FusionOptions, Settings, by_leg, is_number
+from hybrid_rrf.errors import FilterError, expect
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import Filter, all_of, passes, pins
 
 StoreCheck = Callable[[Sequence[Chunk]], Sequence[bool]]
+_MINMAX = "minmax: sum(weight * (score - min) / (max - min))"
 _REMEDY = (
     "Move the filter to the hybrid retriever, where it binds every leg. "
     "Only if the legs are meant to see different chunks, pass share_filters=False."
@@ -53,29 +48,19 @@ class Plan:
 
     def __init__(self, legs: Mapping[str, Leg], options: Options) -> None:
         _check(legs, options)
-        self.legs, self.options = legs, options
-        self.settings = Settings(**{name: getattr(options, name) for name in SETTING_NAMES})
-        names = list(legs)
-        self.weights = self.settings.leg_weights(names)
-        self.depths = self.settings.leg_depths(names)
-        self.min_scores = self.settings.leg_min_scores(names)
-        self.reranks = options.rerank is not None and self.settings.rerank_weight > 0
-        self.filter = all_of(*map(parse_filter, [options.filter, *options.bound_filters]))
+        self.legs, self.options, self.keys = legs, options, as_place_keys(options.place_keys)
+        self.settings = given = Settings(**{n: getattr(options, n) for n in settings.SETTING_NAMES})
+        self.weights = given.leg_weights(names := list(legs))
         self.active = {name: leg for name, leg in legs.items() if self.weights[name]}
-
-    @property
-    def c(self) -> float:
-        """The constant of the formula."""
-        return self.settings.c or (AUTO_C if self.settings.auto else DEFAULT_C)
-
-    @property
-    def rule(self) -> str:
-        """The formula, as the annotation shows it."""
-        if self.settings.method == "minmax":
-            rule = "minmax: sum(weight * (score - min) / (max - min))"
-        else:
-            rule = f"sum(weight / ({self.c:.15g} + rank))"
-        return f"{rule}, auto weights" if self.settings.auto else rule
+        depths = by_leg("depth", given.depth, names, settings.DEFAULT_DEPTH)
+        self.depths = {name: int(depth) for name, depth in depths.items()}
+        self.min_scores = by_leg("min_score", given.min_score, names, None)
+        self.reranks = options.rerank is not None and given.rerank_weight > 0
+        self.filter = all_of(*map(parse_filter, [options.filter, *options.bound_filters]))
+        self.c = given.c or (AUTO_C if given.auto else settings.DEFAULT_C)
+        # The formula, as the annotation shows it.
+        self.rule = _MINMAX if given.method == "minmax" else f"sum(weight / ({self.c:.15g} + rank))"
+        self.rule += ", auto weights" if given.auto else ""
 
     def fuse(self, query: str, lists: Mapping[str, Ranking]) -> tuple[Fusion, list[str]]:
         """Weigh the lists and fuse them. Also gives the notes on the weights."""
@@ -85,9 +70,9 @@ class Plan:
             weights = weights | {RERANK: float(self.settings.rerank_weight)}
         return fuse_lists(lists, weights, self.c, self.settings.method), notes
 
-    def with_settings(self, settings: Settings) -> "Plan":
+    def with_settings(self, other: Settings) -> "Plan":
         """The same legs under other settings."""
-        return Plan(self.legs, replace(self.options, **vars(settings)))
+        return Plan(self.legs, replace(self.options, **vars(other)))
 
     def legs_for_batch(self, queries: Sequence[str]) -> Mapping[str, Leg]:
         """The legs, with the work that a batch can share already done."""
@@ -101,17 +86,14 @@ class Plan:
 
 
 def _check(legs: Mapping[str, Leg], options: Options) -> None:
-    timeout, id_key = options.timeout, options.id_key
+    timeout, id_key, on_error = options.timeout, options.id_key, options.on_error
     if not legs:
         raise ValueError("retrievers is empty. Give at least one retriever as a leg.")
-    if options.on_error not in ("raise", "degrade"):
-        raise ValueError(f'on_error must be "raise" or "degrade", not {options.on_error!r}.')
-    if timeout is not None and not (is_number(timeout) and timeout > 0):
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    if not (id_key is None or isinstance(id_key, str) or callable(id_key)):
-        raise ValueError(f"id_key must be a metadata key or a function, not {id_key!r}.")
-    if not isinstance(options.place_keys, PlaceKeys):
-        raise TypeError(f"place_keys must be a PlaceKeys, not {options.place_keys!r}.")
+    expect("on_error", on_error, '"raise" or "degrade"', on_error in ("raise", "degrade"))
+    is_time = timeout is None or (is_number(timeout) and timeout > 0)
+    expect("timeout", timeout, "a positive number of seconds", is_time)
+    is_key = id_key is None or isinstance(id_key, str) or callable(id_key)
+    expect("id_key", id_key, "a metadata key or a function", is_key)
     if not {options.share_filters, options.recheck} <= {True, False}:
         raise TypeError("share_filters and recheck must each be True or False.")
     if options.rerank is not None and RERANK in legs:

@@ -60,9 +60,8 @@ def _from_store(ranking: Ranking, store: VectorStoreLeg) -> Ranking:
     def current(ids: Sequence[str]) -> Iterator[Chunk]:
         stored = {chunk.id: chunk for chunk in store.get(ids)}
         positions = {id_: at for at, id_ in enumerate(ranking.ids)}
-        for id_, copied in zip(
-            ids, ranking.keep([positions[i] for i in ids]).chunks(), strict=True
-        ):
+        copies = ranking.keep([positions[id_] for id_ in ids]).chunks()
+        for id_, copied in zip(ids, copies, strict=True):
             chunk = stored.get(id_)
             if chunk and copied and agree(chunk, copied) and _keys(copied) <= _keys(chunk):
                 yield replace(chunk, node=chunk.node or copied.node)
@@ -74,7 +73,7 @@ def _from_store(ranking: Ranking, store: VectorStoreLeg) -> Ranking:
     source = Remote(current)
     if all(ranking.ids):
         return replace(ranking, hits=(), source=source, notes=notes)
-    checked = iter(source.fetch([id_ for id_ in ranking.ids if id_]))
+    checked = iter(source([id_ for id_ in ranking.ids if id_]))
     hits = [next(checked) if hit and hit.id else hit for hit in ranking.hits]
     return replace(replace(ranking, hits=hits).passing(None), notes=notes, filtered=False)
 

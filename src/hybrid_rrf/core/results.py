@@ -86,14 +86,11 @@ class AnnotatedMetadata(dict[str, Any]):
     """Metadata whose annotation does not count in `==`, so that one chunk is always one chunk."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, dict) and _unannotated(self) == _unannotated(other)
+        blank = dict.fromkeys(ANNOTATION_KEYS)
+        return isinstance(other, dict) and {**self, **blank} == {**other, **blank}
 
     def __ne__(self, other: object) -> bool:
         return not self == other
-
-
-def _unannotated(metadata: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in metadata.items() if key not in ANNOTATION_KEYS}
 
 
 def format_context(results: Iterable[Any]) -> str:

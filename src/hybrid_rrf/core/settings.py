@@ -11,6 +11,8 @@ from typing import Any, Literal, TypeVar
 
 import tomli_w
 
+from hybrid_rrf.errors import expect
+
 DEFAULT_C = 60
 DEFAULT_DEPTH = 100
 MAX_DEPTH = 1_000_000
@@ -44,23 +46,18 @@ class Settings(FusionOptions):
     """The options that shape a ranking, checked. `tune` finds them, and TOML files hold them."""
 
     def __post_init__(self) -> None:
+        c, vote = self.c, self.rerank_weight
         check_count("k", self.k)
         check_count("rerank_depth", self.rerank_depth)
-        if not (is_number(self.rerank_weight) and self.rerank_weight >= 0):
-            raise ValueError(f"rerank_weight must be a number from 0, not {self.rerank_weight!r}.")
         for depth in [self.depth] if isinstance(self.depth, Real) else _values("depth", self.depth):
             check_count("depth", depth)
-        if self.c is not None and not (is_number(self.c) and self.c > 0):
-            raise ValueError(f"c must be a positive number, not {self.c!r}. The usual value is 60.")
-        if self.method not in METHODS:
-            raise ValueError(f"method must be one of {METHODS}, not {self.method!r}.")
-        if not self.auto:
-            for weight in _values("weights", self.weights):
-                if not is_number(weight) or weight < 0:
-                    raise ValueError(f"weights must be finite and not negative, not {weight!r}.")
+        expect("c", c, "a positive number, such as 60", c is None or (is_number(c) and c > 0))
+        expect("method", self.method, f"one of {METHODS}", self.method in METHODS)
+        expect("rerank_weight", vote, "a number from 0", is_number(vote) and vote >= 0)
+        for weight in () if self.auto else _values("weights", self.weights):
+            expect("weights", weight, "finite and not negative", is_number(weight) and weight >= 0)
         for score in _values("min_score", self.min_score):
-            if not is_number(score):
-                raise ValueError(f"min_score must hold numbers, not {score!r}.")
+            expect("min_score", score, "numbers", is_number(score))
 
     @property
     def auto(self) -> bool:
@@ -71,28 +68,16 @@ class Settings(FusionOptions):
 
     def leg_weights(self, names: Sequence[str]) -> dict[str, float]:
         """Each leg's fixed weight: 1 unless given."""
-        weights = _by_leg("weights", None if self.auto else self.weights, names, 1.0)
+        weights = by_leg("weights", None if self.auto else self.weights, names, 1.0)
         if not any(weights.values()):
             raise ValueError("The weights are all zero. Give at least one leg a positive weight.")
         return {name: float(weight) for name, weight in weights.items()}
 
-    def leg_depths(self, names: Sequence[str]) -> dict[str, int]:
-        """How many candidates each leg is asked for, before `k` is taken into account."""
-        depths = [self.depth] * len(names) if isinstance(self.depth, Real) else self.depth
-        return {n: int(d) for n, d in _by_leg("depth", depths, names, DEFAULT_DEPTH).items()}
-
-    def leg_min_scores(self, names: Sequence[str]) -> dict[str, float | None]:
-        """The raw score below which each leg's hits do not count."""
-        return _by_leg("min_score", self.min_score, names, None)
-
     def to_dict(self) -> dict[str, Any]:
         """The settings as keyword arguments for a retriever."""
-        unset = {name: getattr(FusionOptions, name) for name in ("rerank_depth", "rerank_weight")}
-        return {
-            n: v
-            for n, v in asdict(self).items()
-            if v is not None and (n not in unset or v != unset[n])
-        }
+        values = {name: value for name, value in asdict(self).items() if value is not None}
+        unset = {n for n, value in values.items() if value == getattr(FusionOptions, n)}
+        return {n: v for n, v in values.items() if not (n.startswith("rerank") and n in unset)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a TOML file that `load`, `settings=` and `--settings` read."""
@@ -117,10 +102,9 @@ def unpack_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Spread `settings=` (an object or a file) among keyword arguments, which win over it."""
     explicit = dict(arguments)
     settings = explicit.pop("settings", None)
-    if settings is None:
-        return explicit
-    loaded = settings if isinstance(settings, Settings) else Settings.load(settings)
-    return loaded.to_dict() | explicit
+    if not isinstance(settings, Settings | None):
+        settings = Settings.load(settings)
+    return settings.to_dict() | explicit if settings else explicit
 
 
 def is_number(value: Any) -> bool:
@@ -130,29 +114,23 @@ def is_number(value: Any) -> bool:
 
 def check_count(name: str, value: Any) -> None:
     """Refuse anything but a whole number of hits."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not 0 < int(value) <= MAX_DEPTH
-    ):
-        raise ValueError(f"{name} must be a whole number from 1 to {MAX_DEPTH:,}, not {value!r}.")
+    is_count = isinstance(value, Integral) and is_number(value) and 0 < int(value) <= MAX_DEPTH
+    expect(name, value, f"a whole number from 1 to {MAX_DEPTH:,}", is_count)
 
 
 def _values(setting: str, given: Any) -> list[Any]:
     if given is None:
         return []
-    if isinstance(given, str) or not hasattr(given, "__len__"):
-        auto = ', or "auto"' if setting == "weights" else ""
-        raise ValueError(
-            f"{setting} must be a list with one value a leg, or a dict by leg name{auto}, "
-            f"not {given!r}."
-        )
+    forms = "a list with one value a leg, or a dict by leg name"
+    forms += ', or "auto"' if setting == "weights" else ""
+    expect(setting, given, forms, hasattr(given, "__len__") and not isinstance(given, str))
     return list(given.values() if isinstance(given, Mapping) else given)
 
 
-def _by_leg(setting: str, given: Any, names: Sequence[str], default: Any) -> dict[str, Any]:
-    if given is None:
-        return dict.fromkeys(names, default)
+def by_leg(setting: str, given: Any, names: Sequence[str], default: Any) -> dict[str, Any]:
+    """Each leg's value of a setting that is a list, a dict by name, or one value for all."""
+    if given is None or isinstance(given, Real):
+        return dict.fromkeys(names, default if given is None else given)
     if isinstance(given, Mapping):
         if unknown := given.keys() - names:
             raise ValueError(f"{setting} names {sorted(unknown)}, but the legs are {list(names)}.")

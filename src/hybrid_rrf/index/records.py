@@ -49,9 +49,7 @@ def checked(
     copies = (_storable(to_new_chunk(d), at, store) for at, d in enumerate(documents))
     for chunk in with_ids(giving_way(copies), keys):
         first = chunks.setdefault(chunk.id, chunk)
-        if first is not chunk and (
-            first != chunk or not np.array_equal(first.vector, chunk.vector)
-        ):
+        if not (first is chunk or (first == chunk and np.array_equal(first.vector, chunk.vector))):
             raise ValueError(
                 f"Two different chunks in this batch have the id {chunk.id!r}. Give each chunk "
                 "its own id, or none, and one is derived. Nothing was written."

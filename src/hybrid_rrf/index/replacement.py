@@ -3,15 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hybrid_rrf.core import identity
 from hybrid_rrf.core.chunks import Chunk, encodable
-from hybrid_rrf.core.identity import (
-    DerivedId,
-    PlaceKeys,
-    digest,
-    is_derived,
-    is_volatile,
-    other_metadata,
-)
+from hybrid_rrf.core.identity import DerivedId, PlaceKeys
 from hybrid_rrf.filters.tree import Condition, Filter, all_of, passes, typed
 from hybrid_rrf.index.migrations import FormerIds
 from hybrid_rrf.index.protocol import Store
@@ -36,7 +30,7 @@ class Replacement:
         self._derived = []
         for chunk in self.chunks:
             chunk.id = str(chunk.id)
-            if is_derived(chunk.id):
+            if identity.is_derived(chunk.id):
                 self._derived.append(chunk)
 
     def ids(self) -> list[str]:
@@ -68,7 +62,9 @@ class Replacement:
         return (chunk for chunk in found if self._source_and_owner(chunk) in batch)
 
     def _source_and_owner(self, chunk: Chunk) -> str:
-        return digest(self.keys.source_of(chunk.fields), self.keys.owner_of(chunk.metadata))
+        return identity.digest(
+            self.keys.source_of(chunk.fields), self.keys.owner_of(chunk.metadata)
+        )
 
     def _earlier_copies(self, vectors: bool) -> Iterator[Chunk]:
         """What is stored of the chunks whose ids are derived, under those ids or former ones."""
@@ -112,6 +108,8 @@ class Replacement:
     def _differences(self, stored: Chunk, chunk: Chunk) -> list[str]:
         if stored.metadata == chunk.metadata:
             return []
-        old, new = (encodable(other_metadata(c, self.keys)) for c in (stored, chunk))
-        keys = (key for key in old | new if not is_volatile(key))
-        return sorted(key for key in keys if digest(old.get(key)) != digest(new.get(key)))
+        old, new = (encodable(identity.other_metadata(c, self.keys)) for c in (stored, chunk))
+        keys = (key for key in old | new if not identity.is_volatile(key))
+        return sorted(
+            key for key in keys if identity.digest(old.get(key)) != identity.digest(new.get(key))
+        )

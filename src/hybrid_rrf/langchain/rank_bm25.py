@@ -9,11 +9,11 @@ from typing import Any, Self
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 from pydantic import ConfigDict, Field
+from rank_bm25 import BM25Okapi
 
 from hybrid_rrf.adapters.bm25 import RankBM25Leg
 from hybrid_rrf.adapters.langchain.runnables import to_documents
 from hybrid_rrf.core.legs import Request
-from hybrid_rrf.errors import require
 from hybrid_rrf.lexical.analysis import MARKS, Analyzer
 
 
@@ -38,9 +38,6 @@ class RankBM25Retriever(BaseRetriever):
         **fields: Any,
     ) -> Self:
         """Index documents. `bm25_params` go to `rank_bm25.BM25Okapi`."""
-        require("rank_bm25", "chroma")
-        from rank_bm25 import BM25Okapi
-
         docs, analyse = list(documents), preprocess_func or Analyzer(language)
         terms_of = analyse.document if isinstance(analyse, Analyzer) else analyse
         corpus = [terms_of(document.page_content) for document in docs]

@@ -56,7 +56,7 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
 
     def __init__(self, retrievers: Any, **arguments: Any) -> None:
         # Pydantic is not shown our options, so that both frameworks give the same errors.
-        options, rest = split_options(serialization.load_arguments(arguments))
+        options, rest = split_options(arguments)
         super().__init__(retrievers=serialization.load_legs(retrievers), **rest)  # type: ignore[call-arg]
         self._take_options(options)
 
@@ -91,9 +91,8 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
     async def ainvoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Documents:
-        call, arguments = self._for_call(
-            kwargs, ASYNC_SEARCH if self._overrides(ASYNC_SEARCH) else SEARCH
-        )
+        method = ASYNC_SEARCH if self._overrides(ASYNC_SEARCH) else SEARCH
+        call, arguments = self._for_call(kwargs, method)
         async with self._turn():  # before LangChain's own set-up, which also takes time
             with _for_legs(config):
                 found = await super(HybridRRFRetriever, call).ainvoke(input, config, **arguments)
@@ -122,7 +121,7 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
 
     @property
     def lc_attributes(self) -> dict[str, Any]:
-        return serialization.dump_arguments(self.retrievers, self.place_keys, self.rerank)
+        return serialization.dump_arguments(self.retrievers, self.plan, self.rerank)
 
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, k: int | None = None, filter: Any = None
@@ -136,9 +135,8 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
             callbacks.add_tags([f"leg:{name}"], inherit=False)
             return search_as_run(name, leg, request, {**ensure_config(), "callbacks": callbacks})
 
-        return to_documents(
-            pipeline.search(plan, query, k, filter, observe=observe, hits_only=True)
-        )
+        hits = pipeline.search(plan, query, k, filter, observe=observe, hits_only=True)
+        return to_documents(hits)
 
     async def _aget_relevant_documents(
         self, query: str, *, run_manager: Any = None, **more: Any
@@ -178,9 +176,8 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         return batch, [limit | one for one in get_config_list(config, len(queries))]
 
     def _held(self, documents: Documents) -> Documents:
-        return (
-            self._held_to_bound(documents) if self._overrides(SEARCH, ASYNC_SEARCH) else documents
-        )
+        is_changed = self._overrides(SEARCH, ASYNC_SEARCH)
+        return self._held_to_bound(documents) if is_changed else documents
 
     def _overrides(self, *methods: str) -> bool:
         return any(getattr(type(self), m) is not getattr(HybridRRFRetriever, m) for m in methods)
@@ -190,7 +187,6 @@ def _for_legs(config: RunnableConfig | None) -> AbstractContextManager[None]:
     """LangChain hands a search no config, but configurable legs read their filters from it."""
     if not config:
         return nullcontext()
-    inherited: Any = {
-        n: v for n, v in ensure_config(config).items() if n not in ("run_name", "run_id")
-    }
+    given = ensure_config(config).items()
+    inherited: Any = {name: value for name, value in given if name not in ("run_name", "run_id")}
     return holding(var_child_runnable_config, inherited)

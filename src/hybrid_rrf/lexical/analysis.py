@@ -12,19 +12,7 @@ from typing import Any
 import regex
 import Stemmer
 
-from hybrid_rrf.core.spelling import (
-    SPACED_CODE,
-    TOKEN,
-    Exact,
-    codes_in,
-    exact_among,
-    is_plain,
-    normalized,
-    only_names,
-    phrases_in,
-    rejoined,
-    unaccented,
-)
+from hybrid_rrf.core import spelling
 from hybrid_rrf.lexical.stop_words import STOP_WORDS
 
 _MAX_LENGTH = 128  # longer tokens are encoded data; their start is enough to find them by
@@ -74,7 +62,7 @@ class Terms(dict[str, tuple[str, ...]]):
         self._stemmers = threading.local()  # Snowball's stemmers keep state
 
     def __missing__(self, token: str) -> tuple[str, ...]:
-        if not is_plain(token) and (parts := _parts_of(token)) != [token]:
+        if not spelling.is_plain(token) and (parts := _parts_of(token)) != [token]:
             terms = self.wholes(token) if parts else []
             for part in parts:
                 terms += self[part]
@@ -91,7 +79,7 @@ class Terms(dict[str, tuple[str, ...]]):
         if not _SCRIPT.match(word):
             terms.append(self._term(word.casefold().translate(_SPELLED_OUT)))
             if self._language != "english":  # other stemmers need the accents to see an ending
-                terms.append(unaccented(self._stem(word.casefold())))
+                terms.append(spelling.unaccented(self._stem(word.casefold())))
         return tuple(dict.fromkeys(terms))
 
     def wholes(self, token: str) -> list[str]:
@@ -111,7 +99,7 @@ class Terms(dict[str, tuple[str, ...]]):
         word = token[:_MAX_LENGTH]
         if word.isascii():
             return self._stem(word.lower()) if word.isalpha() else word.lower()
-        word = unaccented(word)[:_MAX_LENGTH]
+        word = spelling.unaccented(word)[:_MAX_LENGTH]
         return word if word.isascii() and not word.isalpha() else self._stem(word)
 
     def _stem(self, word: str) -> str:
@@ -153,7 +141,7 @@ class Query:
     """A query's terms, and what terms cannot express: the parts that should stand in order."""
 
     terms: list[str]
-    exact: list[Exact]
+    exact: list[spelling.Exact]
     is_quoted: bool
 
 
@@ -186,16 +174,16 @@ class Analyzer:
         capitals = () if text.isupper() else filter(str.isupper, words_of(text))
         acronyms = {STOP + word.lower() for word in capitals if len(word) > 1}
         kept = [term for term in terms if term[0] != STOP or term in acronyms]
-        looked_up = only_names(text)
-        codes = looked_up or codes_in(text)
+        looked_up = spelling.only_names(text)
+        codes = looked_up or spelling.codes_in(text)
         names = [name for code in codes for name in self._terms.wholes(code.lstrip("/"))]
         extra = [DEFINES + name for name in names]
         if looked_up and len(terms) > len(codes):
             extra = _WHOLE_WEIGHT * extra + (_WHOLE_WEIGHT - 1) * names
         spaced = self._spaced_codes(text)
         extra += [self._terms.wholes(code.replace(" ", ""))[0] for code in spaced]
-        terms, phrases = self._balanced((kept or terms) + extra, text), phrases_in(text)
-        exact = exact_among(text, phrases, codes + spaced)
+        terms, phrases = self._balanced((kept or terms) + extra, text), spelling.phrases_in(text)
+        exact = spelling.exact_among(text, phrases, codes + spaced)
         return Query(terms, exact, bool(phrases and exact))
 
     def definitions(self, text: str) -> list[str]:
@@ -203,8 +191,8 @@ class Analyzer:
         definitions = []
         for word in text.split(maxsplit=1)[:1] + (_HEADING.findall(text) if "# " in text else []):
             bare = word.strip(punctuation)
-            if len(bare) > 1 and not (bare[-1].islower() and is_plain(bare)):
-                for name in (only_names(word) or codes_in(word))[:1]:
+            if len(bare) > 1 and not (bare[-1].islower() and spelling.is_plain(bare)):
+                for name in (spelling.only_names(word) or spelling.codes_in(word))[:1]:
                     definitions.append(DEFINES + self._terms.wholes(name.lstrip("/"))[0])
         return definitions
 
@@ -214,28 +202,30 @@ class Analyzer:
         if (bare.isascii() and bare.isidentifier()) or _ONE_TOKEN.fullmatch(bare):
             return self._terms[bare]  # most words, and they need no tokenizing
         terms: list[str] = []
-        for unspaced, token in TOKEN.findall(normalized(word)):
+        for unspaced, token in spelling.TOKEN.findall(spelling.normalized(word)):
             terms += _bigrams(unspaced) if unspaced else self._terms[token.lstrip("/")]
         return terms
 
     def _balanced(self, terms: list[str], text: str) -> list[str]:
         """A word with two spellings has two terms, so every other term is counted twice too."""
         twofold: set[str] = set()
-        for word in () if text.isascii() else words_of(normalized(text)):
+        for word in () if text.isascii() else words_of(spelling.normalized(text)):
             bare = word.strip(".")
-            if is_plain(bare) and len(self._terms[bare]) > 1:
+            if spelling.is_plain(bare) and len(self._terms[bare]) > 1:
                 twofold.update(self._terms[bare])
         return terms + [term for term in terms if term not in twofold] if twofold else terms
 
     def _spaced_codes(self, text: str) -> list[str]:
         """Numbers with a prefix or a unit, which a chunk may write without the space: 24 V."""
-        found = SPACED_CODE.findall(normalized(text)) if _DIGIT.search(text) else []
+        found = (
+            spelling.SPACED_CODE.findall(spelling.normalized(text)) if _DIGIT.search(text) else []
+        )
         return [code for code in found if code.isupper() or self(code.split()[-1])]
 
 
 def words_of(text: str) -> list[str]:
     """Cut at spaces, and at the punctuation that is never inside a term. Bytes do it fastest."""
-    spaced = rejoined(text).encode(errors="replace").translate(_WORD_BYTES)
+    spaced = spelling.rejoined(text).encode(errors="replace").translate(_WORD_BYTES)
     return spaced.decode().split()
 
 

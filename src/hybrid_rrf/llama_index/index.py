@@ -16,7 +16,7 @@ from llama_index.core.vector_stores.types import (
     VectorStoreQueryResult,
 )
 
-from hybrid_rrf.adapters.llama_index.retrievers import stored_node
+from hybrid_rrf.adapters.llama_index.nodes import stored_node, to_node
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.concurrency import off_loop
 from hybrid_rrf.core.plan import Plan
@@ -25,7 +25,6 @@ from hybrid_rrf.filters.tree import all_of
 from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.legs import SemanticLeg
-from hybrid_rrf.llama_index.nodes import to_node
 from hybrid_rrf.retriever import HybridRetriever
 from hybrid_rrf.utils.arrays import as_vector, unit
 

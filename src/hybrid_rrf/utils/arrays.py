@@ -45,9 +45,10 @@ def as_vector(values: Any, owner: str) -> Array:
     return vector
 
 
-def check_dimension(size: int, expected: int | None, owner: str) -> None:
-    """Refuse a vector that cannot be compared with the others."""
-    if expected is not None and size != expected:
+def check_dimension(vector: Array, expected: int | None, id_: str | None = None) -> None:
+    """Refuse a chunk's vector, or with no id the query's, that is not of the others' size."""
+    if expected is not None and (size := len(vector)) != expected:
+        owner = "the query" if id_ is None else f"chunk {id_!r}"
         raise ValueError(
             f"The vector of {owner} has {size} dimensions, but the index's have {expected}. "
             "Use the embedding model that the index was built with."

@@ -3,14 +3,11 @@
 import copy
 import inspect
 import sys
-import time
 import weakref
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-_PATIENCE = 100  # renewing a value takes at most a hundredth of the time
 _memos: dict[tuple[int, ...], dict[str, Any]] = {}
 
 
@@ -32,8 +29,8 @@ def listed_class(thing: Any, listed: Container[str], methods: Collection[str] = 
 
 def definer(thing: Any, method: str) -> Any:
     """The class that gives a thing a method, or the thing itself if it was patched, or None."""
-    holders = (thing, *type(thing).__mro__)
-    return next((one for one in holders if method in getattr(one, "__dict__", ())), None)
+    spaces = (thing, *type(thing).__mro__)
+    return next((one for one in spaces if method in getattr(one, "__dict__", ())), None)
 
 
 def parameters(thing: Any, method: str) -> Mapping[str, inspect.Parameter]:
@@ -71,13 +68,3 @@ def memo(*owners: object) -> dict[str, Any]:
         for owner in owners:
             weakref.finalize(owner, _memos.pop, key, None)
     return _memos.setdefault(key, {})
-
-
-def recent(owner: object, name: str, make: Callable[[], T]) -> T:
-    """A value that is slow to work out and seldom changes. The slower, the longer it is kept."""
-    known, started = memo(owner), time.monotonic()
-    if name not in known or started > known[name][1]:
-        made = make()
-        known[name] = made, started + _PATIENCE * (time.monotonic() - started)
-    value: T = known[name][0]
-    return value

@@ -1,20 +1,19 @@
-"""Any LlamaIndex retriever as a leg, and a chunk as a node."""
+"""Any LlamaIndex retriever as a leg."""
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import repeat
 from typing import Any
 
 from llama_index.core.base.base_retriever import BaseRetriever
-from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle, TextNode
+from llama_index.core.schema import NodeWithScore, QueryBundle
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
 from hybrid_rrf.adapters.depth import ranking_of
+from hybrid_rrf.adapters.llama_index.nodes import stored_node
 from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg
-from hybrid_rrf.core.chunks import Chunk, revised_node
 from hybrid_rrf.core.concurrency import called_from_async, off_loop, once, wait_for
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction
-from hybrid_rrf.core.nodes import live_object
 from hybrid_rrf.utils.introspection import definer
 
 
@@ -65,33 +64,3 @@ class _StandIn(BaseRetriever):
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         return await off_loop(partial(self._retrieve, query_bundle))
-
-
-def stored_node(chunk: Chunk) -> BaseNode:
-    """A chunk as the node that it was, or else as a `TextNode`."""
-    node: BaseNode
-    if chunk.node is None:
-        node = TextNode(id_=chunk.id, text=chunk.text, metadata=chunk.metadata)
-    elif not isinstance(chunk.node, dict):
-        node = revised_node(chunk.node, chunk.id, chunk.text, chunk.metadata)
-    else:
-        fields: dict[str, Any] = chunk.node | {"id_": chunk.id, "metadata": chunk.metadata}
-        kind = _node_class(fields.pop("python_class", None), fields.pop("class_name", None))
-        if "text" in kind.model_fields:
-            node = kind.from_dict(fields, text=chunk.text)
-        else:
-            node = kind.from_dict(fields)
-            node.set_content(chunk.text)
-        if (target := live_object(fields)) is not None:
-            node = node.model_copy(update={"obj": target})
-    return node
-
-
-@cache
-def _node_class(python_name: str | None, stored_name: str | None) -> Any:
-    """Look among the classes that are loaded: stored data never makes us import anything."""
-    classes: list[type] = [BaseNode]
-    for known in classes:
-        classes += known.__subclasses__()
-    by_name = {kind.__qualname__: kind for kind in reversed(classes)}
-    return by_name.get(python_name or "") or by_name.get(stored_name or "") or TextNode

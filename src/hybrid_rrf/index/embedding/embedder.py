@@ -1,7 +1,7 @@
 """One face for every kind of embedding model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 from hybrid_rrf.index.protocol import IndexSettings
-from hybrid_rrf.utils.arrays import VECTOR_TYPE, Array, as_vector, check_dimension, pages
+from hybrid_rrf.utils.arrays import Array, as_vector, check_dimension, pages
 
 # The name under which an index remembers a model that it can load again by itself.
 LOCAL_PREFIX = "fastembed:"
@@ -44,8 +44,7 @@ class Embedder:
 
     def query(self, text: str) -> Array:
         """A query's vector."""
-        vector: Array = self._run(self.embed_queries, [text])[0]
-        return vector
+        return np.asarray(self._run(self.embed_queries, [text])[0])
 
     def queries(self, texts: Sequence[str]) -> list[Array] | None:
         """The vectors of several queries, if the model can embed them together."""
@@ -60,23 +59,24 @@ class Embedder:
     @contextmanager
     def filled(self, chunks: Sequence[Chunk], progress: bool) -> Iterator[None]:
         """Give a vector to each chunk that has none, for the write that follows."""
+        from tqdm import tqdm
+
         bare = [chunk for chunk in chunks if chunk.vector is None]
         texts = [searched_text(chunk, self.search_metadata) for chunk in bare]
         vectors = {text: self._unwritten.get(text) for text in texts}
         if len(self._unwritten) > len(texts) + _MAX_UNWRITTEN:
             self._unwritten.clear()
         missing = [text for text, vector in vectors.items() if vector is None]
-        paged = _with_progress if progress and len(missing) > _PAGE else pages
-        for page in paged(missing, _PAGE):
+        is_long = progress and len(missing) > _PAGE
+        shown = tqdm(missing, "Embedding", unit=" chunks", delay=1) if is_long else missing
+        for page in pages(shown, _PAGE):
             embedded = dict(zip(page, self.documents(page), strict=True))
             vectors.update(embedded)
             self._unwritten.update(embedded)
         for chunk, text in zip(bare, texts, strict=True):
             chunk.vector = vectors[text]
         for chunk in chunks:
-            check_dimension(
-                len(chunk.vector), len((bare or chunks)[0].vector), f"chunk {chunk.id!r}"
-            )
+            check_dimension(chunk.vector, len((bare or chunks)[0].vector), chunk.id)
         yield
         for text in texts:
             self._unwritten.pop(text, None)
@@ -88,13 +88,10 @@ class Embedder:
                 f"The embedding {self.name!r} gave {len(vectors)} values for {len(texts)} texts. "
                 "It must take a list of texts and return one vector for each."
             )
-        with suppress(TypeError, ValueError):
-            rows = np.array(vectors, VECTOR_TYPE)
-            if rows.ndim == 2 and rows.size and np.isfinite(rows).all():
-                return rows
-        for text, vector in zip(texts, vectors, strict=True):  # find the one to blame
-            as_vector(vector, f"the text {text[:40]!r}")
-        raise ValueError(f"The embedding {self.name!r} gave vectors of differing dimensions.")
+        rows = list(map(as_vector, vectors, (f"the text {text[:40]!r}" for text in texts)))
+        if len(set(map(len, rows))) > 1:
+            raise ValueError(f"The embedding {self.name!r} gave vectors of differing dimensions.")
+        return np.array(rows)
 
 
 def choose_embedder(
@@ -126,9 +123,8 @@ def to_embedder(model: Any) -> Embedder:
         return model
     local = LocalModel(model) if isinstance(model, str) else getattr(model, "local_model", None)
     if isinstance(local, LocalModel):
-        return Embedder(
-            LOCAL_PREFIX + local.name, local.documents, local.queries, local_model=local
-        )
+        name = LOCAL_PREFIX + local.name
+        return Embedder(name, local.documents, local.queries, local_model=local)
     for documents, query in (
         ("embed_documents", "embed_query"),
         ("get_text_embedding_batch", "get_query_embedding"),
@@ -142,15 +138,6 @@ def to_embedder(model: Any) -> Embedder:
         f"A {type(model).__name__} is not an embedding. Give a fastembed model's name, a LangChain "
         "Embeddings, a LlamaIndex BaseEmbedding, a function from texts to vectors, or None."
     )
-
-
-def _with_progress(texts: list[str], size: int) -> Iterator[list[str]]:
-    from tqdm import tqdm
-
-    with tqdm(desc="Embedding", total=len(texts), unit=" chunks", delay=1) as bar:
-        for page in pages(texts, size):
-            yield page
-            bar.update(len(page))
 
 
 def _name_of(model: Any) -> str:

@@ -43,14 +43,11 @@ _PREFIXES = {
 class LocalModel:
     """A fastembed model by name. It is downloaded and loaded when it is first used.
 
-    `prefixes=False` leaves out what the model expects before a query or a passage, and
-    `whole_texts=False` reads only as much of a text as the model takes at once.
+    `prefixes=False` leaves out what the model expects before a query or a passage.
     """
 
-    def __init__(
-        self, name: str = DEFAULT_MODEL, prefixes: bool = True, whole_texts: bool = True
-    ) -> None:
-        self.name, self.whole_texts = name, whole_texts
+    def __init__(self, name: str = DEFAULT_MODEL, prefixes: bool = True) -> None:
+        self.name = name
         self.query_prefix, self.passage_prefix = prefixes_of(name) if prefixes else ("", "")
 
     def documents(self, texts: Sequence[str]) -> list[Any]:
@@ -63,13 +60,33 @@ class LocalModel:
         embed = partial(self._vector, self._model().query_embed, self.query_prefix)
         return _on_every_core(embed, texts)
 
+    def windows(self, text: str, prefix: str) -> list[str]:
+        """The text, cut into as few parts as the model can read whole."""
+        tokenizer = self._model().model.tokenizer
+
+        def tokens(part: str) -> int:
+            return int(sum(tokenizer.encode(part).attention_mask))
+
+        limit = tokenizer.truncation["max_length"]
+        if tokens(prefix + text) < limit:
+            return [text]
+        special, room = tokens(""), limit - tokens(prefix)
+        windows, used = [""], 0
+        for piece in _PIECE.findall(text):
+            size = tokens(piece) - special
+            if used and used + size > room:
+                windows.append("")
+                used = 0
+            windows[-1] += piece
+            used += size
+        return windows
+
     def _vector(self, embed: Callable[[list[str]], Any], prefix: str, text: str) -> Any:
         """A text's vector. That of a long text is the mean of its windows', by their lengths."""
         if len(text) > MAX_CHARACTERS:
             warnings.warn(_TOO_LONG, stacklevel=1)
         text = text[:MAX_CHARACTERS].encode(errors="replace").decode()  # PDFs leave lone surrogates
-        tokenizer = self._model().model.tokenizer
-        windows = _windows(text, prefix, tokenizer) if self.whole_texts else [text]
+        windows = self.windows(text, prefix)
         vectors = [vector for window in windows for vector in embed([prefix + window])]
         if len(vectors) == 1:
             return vectors[0]
@@ -102,27 +119,6 @@ def _known_models() -> list[str]:
     return [model["model"] for model in TextEmbedding.list_supported_models()]
 
 
-def _windows(text: str, prefix: str, tokenizer: Any) -> list[str]:
-    """The text, cut into as few parts as the model can read whole."""
-
-    def tokens(part: str) -> int:
-        return int(sum(tokenizer.encode(part).attention_mask))
-
-    limit = tokenizer.truncation["max_length"]
-    if tokens(prefix + text) < limit:
-        return [text]
-    special, room = tokens(""), limit - tokens(prefix)
-    windows, used = [""], 0
-    for piece in _PIECE.findall(text):
-        size = tokens(piece) - special
-        if used and used + size > room:
-            windows.append("")
-            used = 0
-        windows[-1] += piece
-        used += size
-    return windows
-
-
 def _on_every_core(embed: Callable[[str], Any], texts: Sequence[str]) -> list[Any]:
     """One text a call, and a thread a core.
 
@@ -140,9 +136,8 @@ def _load(name: str) -> Any:
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 
-    folder = os.environ.get("FASTEMBED_CACHE_PATH") or str(
-        platformdirs.user_cache_path("hybrid-rrf") / "models"
-    )
+    ours = platformdirs.user_cache_path("hybrid-rrf") / "models"
+    folder = os.environ.get("FASTEMBED_CACHE_PATH") or str(ours)
     check_name(name)
     is_default = name == DEFAULT_MODEL
     if is_default and _REGISTERED_NAME not in _known_models():

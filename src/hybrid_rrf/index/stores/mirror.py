@@ -20,7 +20,7 @@ from hybrid_rrf.core.concurrency import ForkSafeLock, start
 from hybrid_rrf.core.legs import Ranking, Remote, Request
 from hybrid_rrf.core.nodes import node_fields
 from hybrid_rrf.core.settings import is_number
-from hybrid_rrf.errors import StoreError
+from hybrid_rrf.errors import StoreError, expect
 from hybrid_rrf.filters.tree import NOTHING, Filter, passes, typed
 from hybrid_rrf.index.protocol import IndexSettings, Replacing, Store
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot
@@ -36,10 +36,13 @@ class MirrorStore(Store):
     """Keeps a lexical mirror of the database no older than `max_staleness` seconds."""
 
     def __init__(self, backend: Backend, max_staleness: float | None) -> None:
-        if max_staleness is not None and not (
-            max_staleness == math.inf or (is_number(max_staleness) and max_staleness >= 0)
-        ):
-            raise ValueError(f"max_staleness must be a number of seconds, not {max_staleness!r}.")
+        is_time = max_staleness in (None, math.inf) or is_number(max_staleness)
+        expect(
+            "max_staleness",
+            max_staleness,
+            "a number of seconds",
+            is_time and (max_staleness or 0) >= 0,
+        )
         self.backend, self._max_staleness = backend, max_staleness
         self._watched = watcher(backend)
         self._mirror = MemoryStore()
@@ -60,11 +63,10 @@ class MirrorStore(Store):
             tells_quickly = self._version is not None and self._read_seconds < _QUICK_READ
             if tells_quickly and self._watched.version() != self._version:
                 limit = 0
+        nearly_due = max(limit / 2, limit - 3 * self._read_seconds)
         if now - self._read_at >= limit:
             self._catch_up(now - limit)
-        elif now - max(self._read_at, self._reading_since) > max(
-            limit / 2, limit - 3 * self._read_seconds
-        ):
+        elif now - max(self._read_at, self._reading_since) > nearly_due:
             # Under steady traffic no query waits. If this read fails, one that is due will raise.
             self._reading_since = now
             start(partial(self._catch_up, now))
@@ -85,7 +87,7 @@ class MirrorStore(Store):
         with self._lock:
             any_id = _ids(islice(self._mirror.find(), 1))
             for stored, chunk in zip(self.backend.get(any_id, vectors=True), chunks, strict=False):
-                check_dimension(len(chunk.vector), len(stored.vector), f"chunk {chunk.id!r}")
+                check_dimension(chunk.vector, len(stored.vector), chunk.id)
             written = _ids(chunks)
             old = set(replacing() if replacing else ()).difference(written)
             writer(self.backend).upsert(chunks)  # first, so that a failure loses nothing

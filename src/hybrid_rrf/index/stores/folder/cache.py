@@ -3,7 +3,7 @@
 import unicodedata
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,20 +17,13 @@ FILE_NAME = "search-cache.npz"
 _DRAFT_NAME = f"draft-{FILE_NAME}"
 
 
-class Cache(NamedTuple):
-    """The lexicon of the rows with these numbers, which rise."""
-
-    numbers: Array
-    lexicon: Lexicon
-
-
-def save(folder: Path, settings: IndexSettings, cache: Cache) -> None:
-    """Write the cache if the disk allows. The index is whole without it."""
-    vocabulary, segments = cache.lexicon.postings
+def save(folder: Path, settings: IndexSettings, numbers: Array, lexicon: Lexicon) -> None:
+    """Keep the lexicon of the rows with these numbers, which rise, if the disk allows."""
+    vocabulary, segments = lexicon.postings
     arrays: dict[str, Any] = {
         "signature": _signature(settings),
-        "numbers": cache.numbers,
-        "lengths": cache.lexicon.lengths,
+        "numbers": numbers,
+        "lengths": lexicon.lengths,
         "vocabulary": np.frombuffer("\n".join(vocabulary).encode(), np.uint8),
         "segments": len(segments),
     }
@@ -46,32 +39,31 @@ def save(folder: Path, settings: IndexSettings, cache: Cache) -> None:
             draft.unlink(missing_ok=True)
 
 
-def load(folder: Path, settings: IndexSettings) -> Cache | None:
-    """The cache, unless it is missing, damaged or from another analysis."""
+def load(folder: Path, settings: IndexSettings) -> tuple[Array, Lexicon]:
+    """What was saved, or no rows if that is missing, damaged or from another analysis."""
+    nothing = np.zeros(0, np.int64), Lexicon.empty()
     with suppress(Exception), (folder / FILE_NAME).open("rb") as file:
         arrays = np.load(file, allow_pickle=False)
         if arrays["signature"] != _signature(settings):
-            return None
+            return nothing
         terms = arrays["vocabulary"].tobytes().decode().split("\n")
         segments = tuple(
             Segment(*(arrays[f"{name}{number}"] for name in Segment._fields))
             for number in range(arrays["segments"])
         )
-        postings = Postings(Vocabulary(terms), segments)
-        return Cache(arrays["numbers"], Lexicon(postings, arrays["lengths"]))
-    return None
+        return arrays["numbers"], Lexicon(Postings(Vocabulary(terms), segments), arrays["lengths"])
+    return nothing
 
 
 def keep_only(folder: Path, settings: IndexSettings, living: Array) -> None:
     """Remove the words of every row whose number is not among the living."""
     (folder / _DRAFT_NAME).unlink(missing_ok=True)  # left by a crash
-    cache = load(folder, settings)
-    if cache and np.isin(cache.numbers, living).all():
-        return
-    (folder / FILE_NAME).unlink(missing_ok=True)
-    if cache:
-        kept = np.isin(cache.numbers, living)
-        save(folder, settings, Cache(cache.numbers[kept], cache.lexicon.only(kept)))
+    numbers, lexicon = load(folder, settings)
+    kept = np.isin(numbers, living)
+    if not (kept.any() and kept.all()):  # one that cannot be read may hold such words too
+        (folder / FILE_NAME).unlink(missing_ok=True)
+        if kept.any():
+            save(folder, settings, numbers[kept], lexicon.only(kept))
 
 
 def _signature(settings: IndexSettings) -> str:

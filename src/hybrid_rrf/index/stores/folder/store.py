@@ -138,7 +138,7 @@ class FolderStore(MemoryStore):
 
     def _prepare(self, snapshot: Snapshot) -> None:
         self._save_cache(snapshot)
-        self._prepared = tables.last_number(self._writer), snapshot
+        self._prepared = tables.state(self._writer)[1], snapshot
 
     def _fresh_reader(self) -> sqlite3.Connection:
         """A connection that holds no page from before the file last changed."""
@@ -161,10 +161,9 @@ class FolderStore(MemoryStore):
         if last == self._seen:
             return
         removed = tables.removed_since(reader, self._seen, horizon)
-        new = tables.numbers_after(reader, last if removed is None else self._seen)
-        if removed is None or len(new) > max(
-            _UNCACHED_ROWS, _SHARE_TO_RELOAD * self._snapshot.count
-        ):
+        new = tables.numbers(reader, after=last if removed is None else self._seen)
+        many = max(_UNCACHED_ROWS, _SHARE_TO_RELOAD * self._snapshot.count)
+        if removed is None or len(new) > many:
             self._snapshot = self._load(reader, settings)
         else:
             self._snapshot = self._snapshot.changed(tables.rows(reader, new), len(new), removed)
@@ -175,11 +174,12 @@ class FolderStore(MemoryStore):
 
     def _load(self, connection: sqlite3.Connection, settings: IndexSettings) -> Snapshot:
         """Read every row. The cache may have the lexicon of the first ones."""
-        numbers, analysed, self._cached_up_to = tables.numbers(connection), None, 0
-        if found := cache.load(self.folder, settings):
-            covered = numbers[np.logical_and.accumulate(np.isin(numbers, found.numbers))]
-            analysed = found.lexicon.only(np.isin(found.numbers, covered))
-            self._cached_up_to = int(covered.max(initial=0))
+        numbers, (cached, lexicon) = tables.numbers(connection), cache.load(self.folder, settings)
+        covered = numbers[np.logical_and.accumulate(np.isin(numbers, cached))]
+        analysed, self._cached_up_to = (
+            lexicon.only(np.isin(cached, covered)),
+            covered.max(initial=0),
+        )
         rows = tables.rows(connection, numbers)
         return Snapshot(settings).changed(rows, len(numbers), (), analysed)
 
@@ -187,7 +187,7 @@ class FolderStore(MemoryStore):
         numbers = snapshot.numbers
         uncached = len(numbers) - numbers.searchsorted(self._cached_up_to)
         if uncached > max(_UNCACHED_ROWS, _UNCACHED_SHARE * len(numbers)):
-            cache.save(self.folder, snapshot.settings, cache.Cache(numbers, snapshot.lexicon))
+            cache.save(self.folder, snapshot.settings, numbers, snapshot.lexicon)
             self._cached_up_to = int(numbers[-1])
 
     def _erase_deleted_text(self) -> None:

@@ -45,15 +45,10 @@ def state(database: Connection) -> tuple[IndexSettings | None, int, int]:
         raise DatabaseError(f"its settings cannot be read ({error})") from error
 
 
-def last_number(database: Connection) -> int:
-    """The number that the latest write ended on."""
-    [(last,)] = database.execute("SELECT last FROM state")
-    return int(last)
-
-
-def numbers(database: Connection) -> Array:
-    """The numbers of all the rows, rising. They are read from the index on ids, which is small."""
-    [(listed,)] = database.execute("SELECT group_concat(number) FROM chunks")
+def numbers(database: Connection, after: int | None = None) -> Array:
+    """The numbers of the newer rows or of all, rising. All are read from the small index on ids."""
+    newer = "" if after is None else f"WHERE number > {after:d}"
+    [(listed,)] = database.execute(f"SELECT group_concat(number) FROM chunks {newer}")
     return np.sort(np.fromstring(listed or "", np.int64, sep=","))
 
 
@@ -66,12 +61,6 @@ def removed_since(database: Connection, seen: int, horizon: int) -> list[str] | 
     if seen < horizon or (seen > horizon and not database.execute(query, [seen - 1]).fetchall()):
         return None
     return [id_ for (id_,) in database.execute("SELECT id FROM removals WHERE number > ?", [seen])]
-
-
-def numbers_after(database: Connection, number: int) -> Array:
-    """The numbers of the newer rows, rising."""
-    query = "SELECT number FROM chunks WHERE number > ? ORDER BY number"
-    return np.array([number for (number,) in database.execute(query, [number])], np.int64)
 
 
 def rows(database: Connection, wanted: Array) -> Iterator[Row]:
@@ -87,10 +76,8 @@ def rows(database: Connection, wanted: Array) -> Iterator[Row]:
         *fields, crc = found.fetchone() or [None] * 7
         row = Row._make(fields)
         sizes.add(len(row.vector) if isinstance(row.vector, bytes) else row.vector)
-        is_in_place = (
-            row.number == number and len(sizes) == 1 and isinstance(row.vector, bytes | None)
-        )
-        if not (is_in_place and (looks_whole(row) if crc is None else crc == _crc(row))):
+        fits = row.number == number and len(sizes) == 1 and isinstance(row.vector, bytes | None)
+        if not (fits and (looks_whole(row) if crc is None else crc == _crc(row))):
             raise DatabaseError(f"the chunk {row.id!r:.80} is not as it was written")
         yield row
     if found.fetchone():
@@ -99,7 +86,7 @@ def rows(database: Connection, wanted: Array) -> Iterator[Row]:
 
 def take_numbers(database: Connection, count: int) -> int:
     """Numbers follow the clock, so a file restored from a backup never uses one again."""
-    first = max(last_number(database) + 1, time.time_ns())
+    first = max(state(database)[1] + 1, time.time_ns())
     database.execute("UPDATE state SET last = ?", [first + count])
     return first
 

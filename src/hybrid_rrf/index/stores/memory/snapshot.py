@@ -165,9 +165,8 @@ class Snapshot:
         row = self.row_of(new.id)
         if row is None or self.table.contents[row] != new[2:-1]:
             return False
-        return new.vector is None or bool(
-            np.abs(self.vectors.matrix[row] - unit(new.vector)).max() < 1e-6
-        )
+        gap = 0 if new.vector is None else abs(self.vectors.matrix[row] - unit(new.vector)).max()
+        return bool(gap < 1e-6)
 
     def mask(self, where: Filter | None) -> Mask | None:
         """The eligible rows, worked out once for both legs. None if every row is eligible."""
@@ -192,8 +191,8 @@ class Snapshot:
     def semantic(self, vector: Array, request: Request) -> Ranking:
         """The eligible chunks nearest to a vector."""
         if self.dimension is None:
-            return Ranking([], source=self)
-        check_dimension(len(vector), self.dimension, "the query")
+            return Ranking([], source=self.fetch)
+        check_dimension(vector, self.dimension)
         rows, scores = self.vectors.search(vector, request.depth, self.mask(request.filter))
         return self._ranking(rows, scores, request.depth, "cosine")
 
@@ -220,7 +219,7 @@ class Snapshot:
         """The best rows, with ties by id so that the order of writes cannot show."""
         best = leaders(scores, depth)
         ids, kept = self.table.ids_of(rows[best].tolist()), scores[best].tolist()
-        return Ranking.by_score(ids, kept, kind, source=self, filtered=True).first(depth)
+        return Ranking.by_score(ids, kept, kind, source=self.fetch, filtered=True).first(depth)
 
     def _plus(self, rows: Iterable[Row], count: int, analysed: Lexicon | None) -> "Snapshot":
         table, size, vectors = self.table, len(self.alive), self.vectors

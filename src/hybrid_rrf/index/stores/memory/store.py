@@ -42,7 +42,7 @@ class MemoryStore(Store):
         rows = [Row.of(chunk) for chunk in giving_way(chunks)]
         with self._transaction() as before:
             if rows and rows[0].vector is not None:
-                check_dimension(len(rows[0].vector), before.dimension, f"chunk {rows[0].id!r}")
+                check_dimension(rows[0].vector, before.dimension, rows[0].id)
             old = replacing() if replacing else []
             removed = set(old).difference(row.id for row in rows)
             rows = [row for row in giving_way(rows) if not before.holds(row)]
@@ -82,18 +82,16 @@ class MemoryStore(Store):
 _stores, _paused, _registry_lock = WeakSet[MemoryStore](), ExitStack(), threading.Lock()
 
 
-def _before_fork() -> None:
+def _pause() -> None:
     _registry_lock.acquire()
     for store in _stores:
         _paused.enter_context(store._idle())
 
 
-def _after_fork() -> None:
+def _resume() -> None:
     _paused.close()
     _registry_lock.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )
+    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)

@@ -128,10 +128,8 @@ class Vectors(NamedTuple):
         """Eligible rows among which are the `depth` nearest, and their cosines."""
         query, count = unit(query), _SHORTLIST * max(depth, 100)
         if self.quantized and (mask.count if mask else self.size) > 2 * count:
-            start = self.quantized.size
-            new = (
-                mask.rows[mask.rows.searchsorted(start) :] if mask else np.arange(start, self.size)
-            )
+            new = np.arange(self.quantized.size, self.size)
+            new = new[mask.flags[new]] if mask else new
             rows = np.append(self.quantized.shortlist(query, count, mask), new)
         else:
             rows = mask.rows if mask else np.arange(self.size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 from opensearchpy import ConnectionError as Unreachable
@@ -46,20 +47,21 @@ class Cluster:
             message = f"OpenSearch refused a request on {self.name!r} ({status}): {reason}."
             raise ClusterError(message, status) from None
 
+    def call(self, method: str, **arguments: Any) -> Any:
+        """Call a method of the client, such as "indices.refresh", on this index."""
+        with self.reported():
+            return attrgetter(method)(self.client)(index=self.name, **arguments)
+
     def search(self, body: Json, global_idf: bool = False, partial: bool = False) -> Json:
         """The `hits` of a search. A lost shard is an error unless `partial`."""
-        with self.reported():
-            answer = self.client.search(
-                index=self.name,
-                body=body,
-                search_type="dfs_query_then_fetch" if global_idf else "query_then_fetch",
-                allow_partial_search_results=partial,
-            )
+        kind = "dfs_query_then_fetch" if global_idf else "query_then_fetch"
+        answer = self.call(
+            "search", body=body, search_type=kind, allow_partial_search_results=partial
+        )
         shards = answer["_shards"]
         if not partial and (answer["timed_out"] or shards["successful"] < shards["total"]):
             raise ClusterError(f"Some shards of {self.name!r} did not answer.", 503)
-        hits: Json = answer["hits"]
-        return hits
+        return dict(answer["hits"])
 
     def scan(self, query: Json, fields: list[str]) -> Iterator[Json]:
         """Every document that matches, in pages."""
@@ -71,15 +73,10 @@ class Cluster:
     def get(self, document_ids: Iterable[str], fields: list[str]) -> Iterator[Json]:
         """The documents that exist under these ids, as they are now."""
         for page in pages(document_ids, _PAGE):
-            with self.reported():
-                answer = self.client.mget(
-                    index=self.name, body={"ids": page}, _source_includes=fields
-                )
-            for document in answer["docs"]:
+            for document in self.call("mget", body={"ids": page}, _source_includes=fields)["docs"]:
                 if "error" in document:
-                    raise ClusterError(
-                        f"A shard of {self.name!r} did not answer: {_reason(document, '')}.", 503
-                    )
+                    reason = _reason(document, "")
+                    raise ClusterError(f"A shard of {self.name!r} did not answer: {reason}.", 503)
                 if "_source" in document:
                     yield document
 
@@ -115,14 +112,14 @@ class Cluster:
     def change(
         self, documents: Iterable[Json], fields: list[str], action: Callable[[Json], Json | None]
     ) -> int:
-        """Apply `action(source)` to each document for which it gives one, and count them.
+        """Apply `action(document)` to each document for which it gives one, and count them.
 
         If another program has written a document since it was read, it is read and judged again.
         """
         changed = 0
         for page in pages(documents, _PAGE):
             for _ in range(_CONFLICT_RETRIES):
-                actions = [a | _as_read(d) for d in page if (a := action(d["_source"]))]
+                actions = [a | _as_read(d) for d in page if (a := action(d))]
                 conflicts = self.bulk(actions)
                 changed += len(actions) - len(conflicts)
                 if not (page := list(self.get(conflicts, fields))):

@@ -120,8 +120,9 @@ def source_fields(vectors: bool) -> list[str]:
     return ["id", "text", "metadata", "node", *(["unit"] if vectors else [])]
 
 
-def to_chunk(source: Json) -> Chunk:
-    """The chunk in a document."""
+def to_chunk(document: Json) -> Chunk:
+    """The chunk in a document that the cluster gave."""
+    source = document["_source"]
     metadata, node = json.loads(source["metadata"]), json.loads(source.get("node") or "null")
     chunk = Chunk(source["id"], source["text"], metadata, node)
     if "unit" in source:

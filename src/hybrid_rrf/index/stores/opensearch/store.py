@@ -25,6 +25,7 @@ from hybrid_rrf.lexical import analysis
 from hybrid_rrf.lexical.bm25 import exact_first
 from hybrid_rrf.utils.arrays import Array, check_dimension
 
+_IDS_BY_SCORE = {"sort": ["_score", "id"], "stored_fields": "_none_", "track_total_hits": False}
 _PARTIAL = "degraded result: part of the cluster did not answer, so chunks may be missing."
 _SHORTENED = f"only {schema.MAX_QUERY_TERMS} of the query's terms were used."
 
@@ -55,11 +56,8 @@ class OpenSearchStore(Store):
     def open(self, settings: IndexSettings) -> None:
         self.analyzer = analysis.Analyzer(settings.language)
         self.search_metadata = settings.search_metadata
-        self._analysis = {
-            "format": schema.FORMAT_VERSION,
-            "analysis": analysis.VERSION,
-            "signature": analysis.signature(),
-        }
+        versions = {"format": schema.FORMAT_VERSION, "analysis": analysis.VERSION}
+        self._analysis = versions | {"signature": analysis.signature()}
         if not self.meta:
             self._create(settings, knn=settings.model is not None)
         stored = self.stored_settings()
@@ -84,16 +82,14 @@ class OpenSearchStore(Store):
     def find(
         self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
     ) -> Iterator[Chunk]:
-        documents = self._candidates(ids, where, schema.source_fields(vectors))
-        chunks = (schema.to_chunk(document["_source"]) for document in documents)
+        chunks = map(schema.to_chunk, self._candidates(ids, where, schema.source_fields(vectors)))
         return (chunk for chunk in chunks if passes(where, chunk.fields))
 
     def write(self, chunks: list[Chunk], replacing: Replacing | None) -> None:
         self._require_analysis()
         if chunks and chunks[0].vector is not None:
-            size = len(chunks[0].vector)
-            check_dimension(size, self.dimension(), f"chunk {chunks[0].id!r}")
-            self._write_meta({"dimension": size})
+            check_dimension(chunks[0].vector, self.dimension(), chunks[0].id)
+            self._write_meta({"dimension": len(chunks[0].vector)})
         replaced = set(replacing()) - {chunk.id for chunk in chunks} if replacing else set()
         old = {chunk.id: repr(chunk.fields) for chunk in self.find(list(replaced))}
         self.cluster.bulk(map(self._index_action, chunks))
@@ -107,8 +103,7 @@ class OpenSearchStore(Store):
         return int(self.cluster.search({"size": 0, "track_total_hits": True})["total"]["value"])
 
     def refresh(self) -> None:
-        with self.cluster.reported():
-            self.cluster.client.indices.refresh(index=self.cluster.name)
+        self.cluster.call("indices.refresh")
 
     def terms_of(self, chunk: Chunk) -> list[str]:
         """The terms by which a chunk is found."""
@@ -120,7 +115,7 @@ class OpenSearchStore(Store):
             return int(size)
         # `_reindex` copies the documents, but not what the mapping says about them.
         hits = self.cluster.search({"size": 1, "_source": schema.source_fields(True)})["hits"]
-        vector = schema.to_chunk(hits[0]["_source"]).vector if hits else None
+        vector = schema.to_chunk(hits[0]).vector if hits else None
         return None if vector is None else len(vector)
 
     def rewrite_stale(self) -> None:
@@ -135,11 +130,7 @@ class OpenSearchStore(Store):
             with self._rewriting:
                 self._require_analysis()
                 self._write_meta({"dimension": self.dimension()})
-                self.cluster.change(
-                    self.cluster.scan(stale, fields),
-                    fields,
-                    lambda source: self._index_action(schema.to_chunk(source)),
-                )
+                self._change(self.cluster.scan(stale, fields), fields, self._index_action)
         except (ClusterError, BulkError) as error:
             raise StoreError(
                 f"The search terms in {self.cluster.name!r} are out of date, and could not be "
@@ -150,11 +141,11 @@ class OpenSearchStore(Store):
         self, ids: Sequence[str] | None, where: Filter | None, goes: Callable[[Chunk], bool]
     ) -> int:
         fields = schema.source_fields(vectors=False)
-        return self.cluster.change(
-            self._candidates(ids, where, fields),
-            fields,
-            lambda source: {"_op_type": "delete"} if goes(schema.to_chunk(source)) else None,
-        )
+        found = self._candidates(ids, where, fields)
+        return self._change(found, fields, lambda c: {"_op_type": "delete"} if goes(c) else None)
+
+    def _change(self, found: Iterator[Json], fields: list[str], act: Callable[[Chunk], Any]) -> int:
+        return self.cluster.change(found, fields, lambda document: act(schema.to_chunk(document)))
 
     def _candidates(
         self, ids: Sequence[str] | None, where: Filter | None, fields: list[str]
@@ -188,8 +179,7 @@ class OpenSearchStore(Store):
 
     def _read_meta(self) -> Json:
         name = self.cluster.name
-        with self.cluster.reported():
-            mapping, *_ = self.cluster.client.indices.get_mapping(index=name).values()
+        mapping, *_ = self.cluster.call("indices.get_mapping").values()
         meta: Json | None = mapping["mappings"].get("_meta", {}).get("hybrid_rrf")
         if meta is None:
             raise StoreError(
@@ -205,19 +195,15 @@ class OpenSearchStore(Store):
 
     def _write_meta(self, changes: Json) -> None:
         if any(self.meta.get(key) != value for key, value in changes.items()):
-            meta = self.meta | changes
-            with self.cluster.reported():
-                self.cluster.client.indices.put_mapping(
-                    index=self.cluster.name, body=schema.mappings(meta)
-                )
-            self.meta = meta
+            self.cluster.call("indices.put_mapping", body=schema.mappings(self.meta | changes))
+            self.meta = self.meta | changes
 
     def _create(self, settings: IndexSettings, knn: bool) -> None:
         meta = self._analysis | {"settings": asdict(settings), "knn": knn}
-        body = schema.index_body(settings, *self._shape, meta)
         try:
-            with self.cluster.reported():
-                self.cluster.client.indices.create(index=self.cluster.name, body=body)
+            self.cluster.call(
+                "indices.create", body=schema.index_body(settings, *self._shape, meta)
+            )
         except ClusterError as error:
             # Asking for the plugin needs no right to inspect the cluster, as listing plugins would.
             if knn and "unknown setting [index.knn]" in str(error):
@@ -236,9 +222,8 @@ class OpenSearchView(Remote):
         super().__init__(store.find)
 
     def lexical(self, request: Request) -> Ranking:
-        return exact_first(
-            self._by_terms, self._store.analyzer, request, self._store.search_metadata
-        )
+        store = self._store
+        return exact_first(self._by_terms, store.analyzer, request, store.search_metadata)
 
     def _by_terms(self, terms: Sequence[str], request: Request) -> Ranking:
         if not terms:
@@ -255,7 +240,7 @@ class OpenSearchView(Remote):
         dimension, knn = self._store.dimension(), self._store.meta["knn"]
         if dimension is None:
             return Ranking([], source=self)
-        check_dimension(len(vector), dimension, "the query")
+        check_dimension(vector, dimension)
         query = schema.semantic_query(vector, request.depth, self._eligible(request.filter), knn)
         return self._rank(query, request, "cosine", lambda score: schema.cosine(score, knn))
 
@@ -276,22 +261,14 @@ class OpenSearchView(Remote):
             return may_pass.query
         may_fail = wider(where, negated=True)
         undecided = join(True, [may_pass, may_fail]).query
-        documents = self._cluster.scan(undecided, schema.source_fields(vectors=False))
-        chunks = (schema.to_chunk(document["_source"]) for document in documents)
+        chunks = map(schema.to_chunk, self._cluster.scan(undecided, schema.source_fields(False)))
         passing = [str(chunk.id) for chunk in chunks if where.matches(chunk.fields)]
         return join(False, [negate(may_fail), any_value("id", passing)]).query
 
     def _rank(
         self, query: Json, request: Request, kind: str, convert: Callable[[float], float]
     ) -> Ranking:
-        body = {
-            "query": query,
-            "size": request.depth,
-            "sort": ["_score", "id"],
-            "stored_fields": "_none_",
-            "track_total_hits": False,
-        }
-        notes = []
+        body, notes = _IDS_BY_SCORE | {"query": query, "size": request.depth}, []
         try:
             hits = self._cluster.search(body, global_idf=kind == "bm25")["hits"]
         except ClusterError as error:

@@ -1,15 +1,40 @@
-"""Hits as LlamaIndex nodes."""
+"""Chunks and hits as LlamaIndex nodes."""
 
+from functools import cache
 from typing import Any
 
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
-from llama_index.core.schema import NodeWithScore, QueryBundle
+from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle, TextNode
 
-from hybrid_rrf.adapters.llama_index.retrievers import stored_node
-from hybrid_rrf.core.chunks import ANNOTATION_KEYS
+from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk, revised_node
+from hybrid_rrf.core.nodes import live_object
 from hybrid_rrf.core.results import NOTICE, Hit
 
 _HIDDEN_FROM_MODEL = [key for key in ANNOTATION_KEYS if key != "rrf_notice"]
+
+
+def stored_node(chunk: Chunk) -> Any:
+    """A chunk as the node that it was, or else as a `TextNode`."""
+    if chunk.node is None:
+        return TextNode(id_=chunk.id, text=chunk.text, metadata=chunk.metadata)
+    if not isinstance(chunk.node, dict):
+        return revised_node(chunk.node, chunk.id, chunk.text, chunk.metadata)
+    fields = {**chunk.node, "id_": chunk.id, "text": chunk.text, "metadata": chunk.metadata}
+    kind = _node_class(fields.pop("python_class", None), fields.pop("class_name", None))
+    node = kind.from_dict(fields)
+    node.set_content(chunk.text)  # some classes have no field called `text`
+    target = live_object(fields)
+    return node if target is None else node.model_copy(update={"obj": target})
+
+
+@cache
+def _node_class(python_name: str | None, stored_name: str | None) -> Any:
+    """Look among the classes that are loaded: stored data never makes us import anything."""
+    classes: list[type] = [BaseNode]
+    for known in classes:
+        classes += known.__subclasses__()
+    by_name = {kind.__qualname__: kind for kind in reversed(classes)}
+    return by_name.get(python_name or "") or by_name.get(stored_name or "") or TextNode
 
 
 def to_node(hit: Hit) -> NodeWithScore:
