@@ -53,9 +53,9 @@ def _built_in(retriever: Any) -> Leg | None:
     """A framework's adapters are imported only for a retriever of that framework."""
     if kind_of(retriever) is Kind.HYBRID:
         return NestedLeg(retriever)
-    for base, framework in ((RUNNABLE, "langchain"), (LLAMA_RETRIEVER, "llama_index")):
+    for base, module in ((RUNNABLE, ".langchain.stores"), (LLAMA_RETRIEVER, ".llama_index.legs")):
         if is_a(retriever, *base):
-            leg: Leg = import_module(f".{framework}.stores", __package__).leg_for(retriever, adapt)
+            leg: Leg = import_module(module, __package__).leg_for(retriever, adapt)
             return leg
     return None
 

@@ -1,9 +1,12 @@
 """One shape for a chunk, whichever framework it came from."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+from hybrid_rrf.filters.tree import look_up
 
 Metadata = dict[str, Any]
 
@@ -51,9 +54,9 @@ class Chunk:
         return _read((_read(self.node, "relationships") or {}).get(kind), "node_id")
 
 
-def _read(part: Any, name: str) -> Any:
+def _read(part: Any, name: str, default: Any = None) -> Any:
     """A field of a node, or of a part of one, whether it is an object or was stored."""
-    return part.get(name) if isinstance(part, dict) else getattr(part, name, None)
+    return part.get(name, default) if isinstance(part, dict) else getattr(part, name, default)
 
 
 def copy_metadata(metadata: Metadata) -> Metadata:
@@ -132,6 +135,34 @@ def revised_node(original: Any, id_: str | None, text: str, metadata: Metadata) 
         if getattr(node, "start_char_idx", None) is not None:
             node.end_char_idx = node.start_char_idx + len(text)
     return node
+
+
+def searched_text(chunk: Chunk, search_metadata: Sequence[str]) -> str:
+    """A stored chunk's text, after the values of these keys and what LlamaIndex would embed."""
+    if chunk.node is None and not search_metadata:
+        return chunk.text
+    text, shown = chunk.text, {}
+    if (node := chunk.node) is not None:
+        hidden = _read(node, "excluded_embed_metadata_keys", ())
+        shown = {key: value for key, value in chunk.metadata.items() if key not in hidden}
+        with suppress(LookupError, ValueError):  # one bad template must not close a whole index
+            text = _as_llama_index_embeds(node, shown, text)
+    values = (look_up(chunk.metadata, key) for key in search_metadata if key not in shown)
+    lines = [
+        ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+        for value in values
+        if value not in (None, "", [])
+    ]
+    return repaired("\n".join([*lines, text]))
+
+
+def _as_llama_index_embeds(node: Any, metadata: dict[str, Any], text: str) -> str:
+    """Fill in the node's own templates. An index can be read without LlamaIndex installed."""
+    line = _read(node, "metadata_template", "{key}: {value}")
+    lines = [line.format(key=key, value=str(value)) for key, value in metadata.items()]
+    header = _read(node, "metadata_separator", "\n").join(lines).strip()
+    template: str = _read(node, "text_template", "{metadata_str}\n\n{content}")
+    return template.format(content=text, metadata_str=header).strip() if header else text
 
 
 def repaired(text: str) -> str:

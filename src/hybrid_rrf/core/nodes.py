@@ -1,14 +1,12 @@
-"""LlamaIndex nodes as plain data: read, written and searched without importing LlamaIndex."""
+"""LlamaIndex nodes as plain data: read and written without importing LlamaIndex."""
 
 import json
 import uuid
 import weakref
-from collections.abc import Container, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Container, Mapping
 from typing import Any
 
-from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS, Chunk, repaired
-from hybrid_rrf.filters.tree import look_up
+from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS, Chunk
 
 _NODE_KEYS = frozenset({"_node_content", "_node_type", *SOURCE_DOCUMENT_KEYS})
 # Flattening a node writes over these keys, so a store's value for them may not be the user's.
@@ -65,31 +63,3 @@ def from_flat(
         text = content.get("text") or (content.get("text_resource") or {}).get("text")
     node = {key: value for key, value in content.items() if key not in _KEPT_IN_CHUNK}
     return Chunk(id_, text or "", metadata, {"class_name": flat.get("_node_type"), **node})
-
-
-def searched_text(chunk: Chunk, search_metadata: Sequence[str]) -> str:
-    """A stored chunk's text, after the values of these keys and what LlamaIndex would embed."""
-    if chunk.node is None and not search_metadata:
-        return chunk.text
-    text, shown = chunk.text, {}
-    if (node := node_fields(chunk.node)) is not None:
-        hidden = node.get("excluded_embed_metadata_keys", ())
-        shown = {key: value for key, value in chunk.metadata.items() if key not in hidden}
-        with suppress(LookupError, ValueError):  # one bad template must not close a whole index
-            text = _as_llama_index_embeds(node, shown, text)
-    values = (look_up(chunk.metadata, key) for key in search_metadata if key not in shown)
-    lines = [
-        ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-        for value in values
-        if value not in (None, "", [])
-    ]
-    return repaired("\n".join([*lines, text]))
-
-
-def _as_llama_index_embeds(node: dict[str, Any], metadata: dict[str, Any], text: str) -> str:
-    """Fill in the node's own templates. An index can be read without LlamaIndex installed."""
-    line = node.get("metadata_template", "{key}: {value}")
-    lines = [line.format(key=key, value=str(value)) for key, value in metadata.items()]
-    header = node.get("metadata_separator", "\n").join(lines).strip()
-    template: str = node.get("text_template", "{metadata_str}\n\n{content}")
-    return template.format(content=text, metadata_str=header).strip() if header else text

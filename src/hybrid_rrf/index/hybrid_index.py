@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hybrid_rrf.backends.registry import attached, own_embedding
 from hybrid_rrf.core import pipeline
-from hybrid_rrf.core.chunks import Chunk, encodable
+from hybrid_rrf.core.chunks import Chunk, encodable, searched_text
 from hybrid_rrf.core.identity import PlaceKeys
 from hybrid_rrf.core.legs import Leg
-from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.core.plan import Options, Plan
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.errors import FilterError, StoreError, require

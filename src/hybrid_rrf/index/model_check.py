@@ -5,9 +5,8 @@ from itertools import islice
 
 import numpy as np
 
-from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.chunks import Chunk, searched_text
 from hybrid_rrf.core.concurrency import ForkSafeLock
-from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.index.embedding.embedder import Embedder
 from hybrid_rrf.index.migrations import follow_prefixes, may_lack_prefixes
 from hybrid_rrf.index.protocol import Store

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hybrid_rrf.core.chunks import searched_text
 from hybrid_rrf.core.concurrency import giving_way
 from hybrid_rrf.core.legs import Ranking, Request
-from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.lexical.analysis import MARKS, Analyzer, words_of
 from hybrid_rrf.lexical.postings import Postings, Segment, Vocabulary, runs
 from hybrid_rrf.utils.arrays import Array

@@ -11,8 +11,8 @@ from llama_index.core.instrumentation.span_handlers import NullSpanHandler
 from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle
 from llama_index_instrumentation import get_dispatcher
 
+from hybrid_rrf.adapters.llama_index.legs import LlamaIndexLeg
 from hybrid_rrf.adapters.llama_index.nodes import annotated_like, to_node
-from hybrid_rrf.adapters.llama_index.retrievers import LlamaIndexLeg
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.chunks import to_chunk
 from hybrid_rrf.core.concurrency import off_loop

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.nodes import searched_text
+from hybrid_rrf.core.chunks import Chunk, searched_text
 from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 from hybrid_rrf.index.protocol import IndexSettings
 from hybrid_rrf.utils.arrays import Array, as_vector, check_dimension, pages

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.chunks import Chunk, searched_text
 from hybrid_rrf.core.concurrency import giving_way
 from hybrid_rrf.core.fusion import holds_one_word
 from hybrid_rrf.core.legs import Ranking, Request
-from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.filters.tree import Filter
 from hybrid_rrf.index.protocol import IndexSettings
 from hybrid_rrf.index.records import Row

@@ -10,16 +10,15 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.backends.opensearch_cluster import Cluster, ClusterError
+from hybrid_rrf.core.chunks import Chunk, searched_text
 from hybrid_rrf.core.concurrency import ForkSafeLock
 from hybrid_rrf.core.fusion import holds_one_word
 from hybrid_rrf.core.legs import Ranking, Remote, Request
-from hybrid_rrf.core.nodes import searched_text
 from hybrid_rrf.errors import BulkError, StoreError
 from hybrid_rrf.filters.tree import EVERYTHING, Filter, passes
 from hybrid_rrf.index.protocol import IndexSettings, Replacing, Store
 from hybrid_rrf.index.stores.opensearch import filter_terms, schema
-from hybrid_rrf.index.stores.opensearch.cluster import Cluster, ClusterError
 from hybrid_rrf.index.stores.opensearch.filter_terms import Json, any_value, join, negate, wider
 from hybrid_rrf.lexical import analysis
 from hybrid_rrf.lexical.bm25 import exact_first

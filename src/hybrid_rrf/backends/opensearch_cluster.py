@@ -1,4 +1,4 @@
-"""Requests to one cluster index, none of which can give a partial answer in silence."""
+"""Requests to one OpenSearch index, none of which can give a partial answer in silence."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,8 +9,9 @@ from opensearchpy import ConnectionError as Unreachable
 from opensearchpy import TransportError, helpers
 
 from hybrid_rrf.errors import BulkError, StoreError
-from hybrid_rrf.index.stores.opensearch.filter_terms import Json
 from hybrid_rrf.utils.arrays import pages
+
+Json = dict[str, Any]
 
 _PAGE, _BULK_ITEMS, _BULK_BYTES = 1000, 5000, 10_000_000
 _BULK_RETRIES, _FIRST_BACKOFF_SECONDS, _WRITE_SECONDS = 6, 0.25, 120
