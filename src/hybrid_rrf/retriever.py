@@ -38,9 +38,8 @@ class AdaptedLegs:
 
     def of(self, retrievers: Any) -> dict[str, Leg]:
         """The legs for a list or dict of retrievers."""
-        parts = (
-            [*retrievers, *retrievers.values()] if isinstance(retrievers, Mapping) else retrievers
-        )
+        has_names = isinstance(retrievers, Mapping)
+        parts = [*retrievers, *retrievers.values()] if has_names else retrievers
         known, identities = self._known, isinstance(parts, list | tuple) and list(map(id, parts))
         if known is None or known[0] != identities:
             # The retrievers are held too, so that no other object can take one's identity.
@@ -69,7 +68,7 @@ class HybridRetriever(Options):
 
     def search(self, query: str, k: int | None = None, filter: Any = None) -> SearchResult:
         """The top hits, with the whole candidate pool and each leg's list as attributes."""
-        return pipeline.search(self.plan, query, k, filter)
+        return pipeline.search(self.plan, query, k, filter, with_pool=True)
 
     async def asearch(self, query: str, k: int | None = None, filter: Any = None) -> SearchResult:
         """`search`, without blocking the event loop."""

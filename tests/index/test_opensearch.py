@@ -32,10 +32,11 @@ from support import (
 )
 
 from hybrid_rrf import HybridIndex, LegError, StoreError
+from hybrid_rrf.backends import opensearch_cluster
 from hybrid_rrf.cli.main import main
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import COMPARISONS, WHOLE_VALUE_TESTS, Condition, Not, group, typed
-from hybrid_rrf.index.stores.opensearch import cluster, filter_terms
+from hybrid_rrf.index.stores.opensearch import filter_terms
 from hybrid_rrf.lexical import analysis
 
 ROWS = [{"id": f"d{n}", "text": f"pump part{n % 7} " + "seal " * (n % 5)} for n in range(100)]
@@ -279,7 +280,7 @@ def test_an_interrupted_upgrade_resumes(replay, open_index, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(cluster, "_PAGE", 2)
+        patch.setattr(opensearch_cluster, "_PAGE", 2)
         open_index(interrupted("_bulk", 2, stop))
     assert_whole(open_index())
 

@@ -40,10 +40,8 @@ class RankBM25Leg(BM25Leg):
         scores, matched = score(vectorizer, terms)
         rows = _best_rows(scores, matched, request, lambda row: documents[row].metadata)
         one_word = holds_one_word(terms, vectorizer.doc_freqs[rows[0]] if rows else ())
-        found = list(map(self.chunk_at, rows))
-        return Ranking.of(
-            found, scores[rows].tolist(), score_kind="bm25", filtered=True, one_word=one_word
-        )
+        found, scores = list(map(self.chunk_at, rows)), scores[rows].tolist()
+        return Ranking.of(found, scores, score_kind="bm25", filtered=True, one_word=one_word)
 
     def statistics(self) -> tuple[object, int]:
         return self.retriever.vectorizer, len(self.retriever.docs)
@@ -65,9 +63,7 @@ def score(vectorizer: Any, terms: Sequence[str]) -> tuple[Array, Array]:
             if is_okapi:
                 k1, b = vectorizer.k1, vectorizer.b
                 norms = k1 * (1 - b + b * lengths[rows] / vectorizer.avgdl)
-                scores[rows] += (vectorizer.idf.get(term) or 0) * (
-                    counts * (k1 + 1) / (counts + norms)
-                )
+                scores[rows] += vectorizer.idf.get(term, 0) * (counts * (k1 + 1) / (counts + norms))
     return scores if is_okapi else np.asarray(vectorizer.get_scores(terms)), matched
 
 

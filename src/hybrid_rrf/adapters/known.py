@@ -7,6 +7,7 @@ from typing import Any
 from hybrid_rrf.utils.introspection import altered, is_a, listed_class, state_of
 
 RUNNABLE = ("langchain_core.runnables.base", "Runnable")
+_LANGCHAIN_RETRIEVER = ("langchain_core.retrievers", "BaseRetriever")
 LLAMA_RETRIEVER = ("llama_index.core.base.base_retriever", "BaseRetriever")
 MULTI_VECTOR = ("langchain_classic.retrievers.multi_vector", "MultiVectorRetriever")
 PARENTS = ("langchain_classic.retrievers.parent_document_retriever", "ParentDocumentRetriever")
@@ -112,6 +113,4 @@ def rebuilt(wrapper: Any, change: Callable[[Any], Any]) -> Any:
 
 def is_retriever(thing: Any) -> bool:
     """Whether it is a retriever of either framework, and not just any runnable."""
-    return is_a(thing, "langchain_core.retrievers", "BaseRetriever") or is_a(
-        thing, *LLAMA_RETRIEVER
-    )
+    return is_a(thing, *_LANGCHAIN_RETRIEVER) or is_a(thing, *LLAMA_RETRIEVER)

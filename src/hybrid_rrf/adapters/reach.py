@@ -47,11 +47,9 @@ def reachable(start: Any) -> dict[int, Any]:
 def _parts(holder: Any) -> list[Any]:
     def find() -> tuple[Any, list[Any]]:
         named = () if known.kind_of(holder) else _named_by_search(holder)
+        wrapped = (part for part in known.wrapped_in(holder) if _role(part.__class__) == "part")
         # The holder is kept with the answer, so that no other object can take its identity.
-        return holder, [
-            *(p for p in known.wrapped_in(holder) if _role(p.__class__) == "part"),
-            *named,
-        ]
+        return holder, [*wrapped, *named]
 
     return once(("parts", id(holder)), find)[1]
 
@@ -83,10 +81,8 @@ def _named_by_search(retriever: Any) -> Iterator[Any]:
         todo, earlier = [], set(names)
         for function in functions:
             module = function.__globals__.get("__name__", "")
-            is_read = (
-                module.partition(".")[0] not in _PLUMBING and module != known.LLAMA_RETRIEVER[0]
-            )
-            named = _names_in(function.__code__) if is_read else frozenset()
+            is_plumbing = module.split(".")[0] in _PLUMBING or module == known.LLAMA_RETRIEVER[0]
+            named = frozenset() if is_plumbing else _names_in(function.__code__)
             names |= named
             todo += _variables(function, named)
         if new := names - earlier:

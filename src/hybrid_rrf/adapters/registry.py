@@ -38,9 +38,8 @@ def named_legs(retrievers: Any) -> dict[str, Leg]:
     if isinstance(retrievers, Mapping):
         return {str(name): adapt(retriever) for name, retriever in retrievers.items()}
     if not isinstance(retrievers, list | tuple):
-        raise TypeError(
-            f"retrievers must be a list, or a dict by name, not a {type(retrievers).__name__}."
-        )
+        kind = type(retrievers).__name__
+        raise TypeError(f"retrievers must be a list, or a dict by name, not a {kind}.")
     names = [r.name if isinstance(r, Leg) else type(r).__name__ for r in retrievers]
     totals, seen, legs = Counter(names), Counter[str](), {}
     for name, retriever in zip(names, retrievers, strict=True):
@@ -75,9 +74,7 @@ class NestedLeg(Leg):
 
     def search(self, request: Request) -> Ranking:
         plan, query = self._retriever.plan, request.query
-        result = search(
-            plan, query, request.depth, request.filter, bundle=request.bundle, hits_only=True
-        )
+        result = search(plan, query, request.depth, request.filter, bundle=request.bundle)
         # A fingerprint is no id: the outer retriever may yet find the chunk's real one.
         hits = [
             Chunk(None, hit.text, hit.metadata, hit.node) if hit.id in result.unnamed else hit
@@ -89,10 +86,8 @@ class NestedLeg(Leg):
     def own_filters(self) -> list[Restriction]:
         plan = self._retriever.plan
         shared = plan.legs.values() if plan.options.share_filters else ()
-        return [
-            *([plan.filter] if plan.filter else []),
-            *(r for leg in shared for r in leg.own_filters()),
-        ]
+        carried = [restriction for leg in shared for restriction in leg.own_filters()]
+        return [plan.filter, *carried] if plan.filter else carried
 
     def parts(self) -> Sequence[Leg]:
         return list(self._retriever.plan.active.values())

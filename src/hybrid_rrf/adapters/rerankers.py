@@ -59,9 +59,8 @@ def _by_postprocessor(postprocessor: Any, query: str, chunks: Sequence[Chunk]) -
     nodes = [NodeWithScore(node=stored_node(revised(chunk, chunk))) for chunk in chunks]
     for chunk, hit in zip(chunks, nodes, strict=True):
         if chunk.node is None:  # a model reads a document's text alone
-            hit.node.excluded_embed_metadata_keys = hit.node.excluded_llm_metadata_keys = [
-                *chunk.metadata
-            ]
+            hit.node.excluded_embed_metadata_keys = list(chunk.metadata)
+            hit.node.excluded_llm_metadata_keys = list(chunk.metadata)
     ranked = postprocessor.postprocess_nodes(nodes, query_str=query)
     return _listed(chunks, [(node.node_id, node.score) for node in ranked])
 

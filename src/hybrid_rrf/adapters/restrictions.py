@@ -1,7 +1,6 @@
 """Read what a user has restricted a leg to, so that it can bind the other legs."""
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any
 
 from hybrid_rrf.backends.pushdown import Dialect
@@ -53,22 +52,14 @@ def unknown_arguments(names: set[str]) -> list[Restriction]:
 
 def given(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that say something."""
-    return {
-        name: value
-        for name, value in arguments.items()
-        if value is not None and not (isinstance(value, dict) and not value)
-    }
+    empty = {name for name, value in arguments.items() if isinstance(value, dict) and not value}
+    return {n: value for n, value in arguments.items() if value is not None and n not in empty}
 
 
 def unshareable(reason: str, restrictions: Iterable[Restriction]) -> list[Restriction]:
     """Restrictions that may stand only if a filter on every leg already says as much."""
 
-    def is_implied(own: Filter | None, where: Filter) -> bool:
-        return own is not None and all_of(where, own) == where
+    def opaque(own: Filter | None) -> OpaqueFilter:
+        return OpaqueFilter(reason, lambda where: own is not None and all_of(where, own) == where)
 
-    return [
-        r
-        if isinstance(r, OpaqueFilter)
-        else OpaqueFilter(reason, partial(is_implied, written_filter([r])))
-        for r in restrictions
-    ]
+    return [r if isinstance(r, OpaqueFilter) else opaque(written_filter([r])) for r in restrictions]

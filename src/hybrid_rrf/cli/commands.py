@@ -18,12 +18,14 @@ from hybrid_rrf.errors import FilterError, require
 from hybrid_rrf.files.documents import digest
 from hybrid_rrf.files.folder import FILE_KEY, is_beir, sync
 from hybrid_rrf.filters.syntax import parse_filter
-from hybrid_rrf.filters.tree import COMPARISONS, Filter, conditions_of, keys_of, look_up
+from hybrid_rrf.filters.tree import COMPARISONS, Filter, conditions_of, look_up
 from hybrid_rrf.index.embedding.embedder import Embedder
 from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.stores.folder.database import is_index
 from hybrid_rrf.utils.rendering import printable
+
+_RANKING = ("k", "c", "settings")
 
 
 def search(arguments: Namespace) -> None:
@@ -36,10 +38,8 @@ def search(arguments: Namespace) -> None:
     for hit in result:
         hit.metadata.pop(FILE_KEY, None)
     if arguments.json:
-        hits = [
-            {"id": h.id, "text": h.text, "score": h.score, "metadata": h.metadata} for h in result
-        ]
-        print(json.dumps(hits, indent=2))
+        names = ("id", "text", "score", "metadata")
+        print(json.dumps([{n: getattr(hit, n) for n in names} for hit in result], indent=2))
     else:
         from hybrid_rrf.cli.table import print_result
 
@@ -49,9 +49,7 @@ def search(arguments: Namespace) -> None:
 def index(arguments: Namespace) -> None:
     """Make a named index equal to some files."""
     _check_exists(arguments.path)
-    target = HybridIndex(
-        arguments.index, _model(arguments), language=arguments.language, reembed=arguments.reembed
-    )
+    target = _index(arguments.index, arguments, arguments.reembed)
     files, unreadable = sync(target, arguments.path, _warn, arguments.replace)
     print(printable(f"{arguments.index}: {len(target):,} chunks from {files:,} files"))
     if unreadable:
@@ -117,11 +115,7 @@ def _report(arguments: Namespace, may_generate: bool) -> Any:
 
 def _options(arguments: Namespace) -> Options:
     """A search's options, checked before the slow work of indexing."""
-    given = {
-        name: value
-        for name in ("k", "c", "settings")
-        if (value := getattr(arguments, name)) is not None
-    }
+    given = {n: v for n, v in vars(arguments).items() if n in _RANKING and v is not None}
     try:
         where = None if arguments.filter is None else json.loads(arguments.filter)
     except (ValueError, RecursionError) as error:
@@ -131,8 +125,9 @@ def _options(arguments: Namespace) -> Options:
     return Options(**vars(Settings(**unpack_settings(given))), filter=parse_filter(where))
 
 
-def _model(arguments: Namespace) -> Any:
-    return {None: ..., "none": None}.get(arguments.model, arguments.model)
+def _index(folder: Path, arguments: Namespace, reembed: bool = False) -> HybridIndex:
+    model = {None: ..., "none": None}.get(arguments.model, arguments.model)
+    return HybridIndex(folder, model, language=arguments.language, reembed=reembed)
 
 
 def _open(arguments: Namespace) -> HybridIndex:
@@ -142,11 +137,11 @@ def _open(arguments: Namespace) -> HybridIndex:
     if is_index(path):
         if arguments.language:
             raise ValueError("An index keeps its language. Change it with hybrid-rrf index.")
-        return HybridIndex(path, _model(arguments))
+        return _index(path, arguments)
     name = digest(repr((str(path.resolve()), arguments.model or DEFAULT_MODEL, arguments.language)))
     folder = platformdirs.user_cache_path("hybrid-rrf") / "indexes" / name
     folder.mkdir(0o700, parents=True, exist_ok=True)  # the files' text may be private
-    corpus = HybridIndex(folder, _model(arguments), language=arguments.language)
+    corpus = _index(folder, arguments)
     # Queries and reports hold the queries' very words, so they would be the best hits.
     own_files = [vars(arguments).get(name) for name in ("queries", "html", "settings", "save")]
     sync(corpus, path, _warn, without=[file for file in own_files if file])
@@ -155,8 +150,8 @@ def _open(arguments: Namespace) -> HybridIndex:
 
 def _check_filter(corpus: HybridIndex, where: Filter | None) -> None:
     """A misspelt key, or text under a range of numbers, would look like a lack of matches."""
-    missing, seen = keys_of(where) if where else set(), set[str]()
     conditions = conditions_of(where) if where else []
+    missing, seen = {condition.key for condition in conditions}, set[str]()
     bounds = {c.key: c.operand[1] for c in conditions if c.op in COMPARISONS}
     for chunk in corpus if where else ():
         seen.update(chunk.fields)
@@ -164,16 +159,14 @@ def _check_filter(corpus: HybridIndex, where: Filter | None) -> None:
         for key, bound in list(bounds.items()):
             value = look_up(chunk.fields, key)
             if isinstance(value, str | int | float) and _form(value) != _form(bound):
-                _warn(
-                    f"The filter cannot compare {key} {value!r:.40} in {chunk.id} with {bound!r}."
-                )
+                shown = f"{key} {value!r:.40} in {chunk.id}"
+                _warn(f"The filter cannot compare {shown} with {bound!r}.")
                 del bounds[key]
         if not (missing or bounds):
             return
+    known = sorted(seen - {FILE_KEY})
     for key in sorted(missing):
-        _warn(
-            f"No chunk has the filter's key {key!r}. They have {sorted(seen - {FILE_KEY})!s:.300}."
-        )
+        _warn(f"No chunk has the filter's key {key!r}. They have {known!s:.300}.")
 
 
 def _form(value: str | float) -> str:

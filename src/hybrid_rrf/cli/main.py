@@ -32,9 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "hybrid-rrf", description="Search by exact terms and by meaning, fused by rank."
-    )
+    purpose = "Search by exact terms and by meaning, fused by rank."
+    parser = argparse.ArgumentParser("hybrid-rrf", description=purpose)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -47,9 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     ranking.add_argument("-k", type=int, help="how many results (default: 10)")
     ranking.add_argument("-c", type=float, help="use plain rank fusion with this constant")
     ranking.add_argument("--filter", metavar="JSON", help='such as \'{"source": "faq.md"}\'')
-    ranking.add_argument(
-        "--settings", type=Path, metavar="TOML", help="settings, as tune saves them"
-    )
+    ranking.add_argument("--settings", type=Path, metavar="TOML", help="as tune saves them")
     ranking.add_argument("--json", action="store_true", help="print JSON")
 
     def add(name: str, purpose: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -22,9 +22,8 @@ def print_result(result: SearchResult, language: str) -> None:
     for hit in result:
         votes = hit.metadata["rrf_legs"]
         ranks = [str(votes[leg]["rank"]) if leg in votes else "-" for leg in result.legs]
-        table.add_row(
-            str(hit.rank), f"{hit.score:.4f}", *ranks, _describe(hit, result.query, terms, analyzer)
-        )
+        chunk = _describe(hit, result.query, terms, analyzer)
+        table.add_row(str(hit.rank), f"{hit.score:.4f}", *ranks, chunk)
     console.print(table if result else "Nothing was found.")
     weights = ", ".join(f"{name} {weight:g}" for name, weight in result.fusion.weights.items())
     console.print(Text(f"This is a {result.notice}.", "bold"))
@@ -48,14 +47,7 @@ def _describe(hit: Hit, query: str, terms: set[str], analyzer: Analyzer) -> Text
     heading = printable(place if page is None else f"{place}, page {page}")
     cell = Text.assemble((heading, "bold cyan"), "\n", "…" if start else "", excerpt)
     held = set().union(*shared)
-    matched = [
-        word.strip(_PUNCTUATION)
-        for word in query.split()
-        if held.intersection(analyzer.terms(word))
-    ]
-    if matched:
-        cell.append(
-            printable(f"\nmatched: {', '.join(list(dict.fromkeys(matched))[:_MOST_MATCHES])}"),
-            "dim",
-        )
+    asked = (word for word in query.split() if held.intersection(analyzer.terms(word)))
+    if matched := list(dict.fromkeys(word.strip(_PUNCTUATION) for word in asked)):
+        cell.append(printable(f"\nmatched: {', '.join(matched[:_MOST_MATCHES])}"), "dim")
     return cell

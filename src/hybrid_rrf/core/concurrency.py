@@ -153,10 +153,9 @@ def _run_until(timeout: float, tasks: Mapping[str, Task[T]]) -> dict[str, Any]:
     if late:
         deadline.cancel()
     with _late_lock:
-        _late.update(
-            {j: (tasks[name].owner, perf_counter()) for name, j in jobs.items() if j in late}
-        )
-        answered = {tasks[name].owner for name, job in jobs.items() if job in done}
+        owners = {job: tasks[name].owner for name, job in jobs.items()}
+        _late.update({job: (owners[job], perf_counter()) for job in late})
+        answered = {owners[job] for job in done}
         for job in [job for job, (owner, _) in _late.items() if owner in answered or job.done()]:
             del _late[job]
     reasons = dict.fromkeys(tasks, "not asked, as earlier calls still hang past the timeout")

@@ -75,7 +75,10 @@ def fuse_lists(
         if method == "rrf":
             votes[name] = {id_: weight / (c + rank) for rank, id_ in enumerate(listed.ids, 1)}
         else:
-            stretched = _minmax_votes(raw_scores(name, listed, 'method="minmax"'), weight)
+            # The opt-in alternative: scores stretched so that the worst is 0 and the best 1.
+            raw = raw_scores(name, listed, 'method="minmax"')
+            low, high = min(raw, default=0), max(raw, default=0)
+            stretched = (weight * ((s - low) / (high - low) if high > low else 1) for s in raw)
             votes[name] = dict(zip(listed.ids, stretched, strict=True))
         shared = scores.keys() & votes[name].keys()
         scores |= votes[name]
@@ -117,12 +120,6 @@ def raw_scores(name: str, listed: Ranking, needed_by: str) -> Sequence[float]:
             "Drop the setting, or write an adapter that reports this retriever's scores."
         )
     return listed.scores or ()
-
-
-def _minmax_votes(scores: Sequence[float], weight: float) -> list[float]:
-    """The opt-in alternative: a leg's scores stretched so that its worst is 0 and its best 1."""
-    low, high = min(scores, default=0), max(scores, default=0)
-    return [weight * ((score - low) / (high - low) if high > low else 1) for score in scores]
 
 
 def exact_boosts(

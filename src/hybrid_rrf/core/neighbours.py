@@ -75,12 +75,10 @@ def _runs(members: list[tuple[int, int]], chunks: list[Chunk]) -> list[_Run]:
 
 def _passage(item: T, start: int, text: str, ids: list[str | None], keys: PlaceKeys) -> T:
     chunk = to_chunk(item)
-    metadata: dict[str, Any] = chunk.metadata | dict.fromkeys(
-        chunk.metadata.keys() & keys.start, start
-    )
+    changes: dict[str, Any] = {key: start for key in keys.start if key in chunk.metadata}
     note = f"Joined from the adjacent chunks {ids}; the score is that of {chunk.id!r} alone."
-    metadata["rrf_notes"] = [*metadata.get("rrf_notes", ()), note]
-    passage: T = revised(item, replace(chunk, text=text, metadata=metadata))
+    changes["rrf_notes"] = [*chunk.metadata.get("rrf_notes", ()), note]
+    passage: T = revised(item, replace(chunk, text=text, metadata=chunk.metadata | changes))
     joined = to_chunk(passage)
     if isinstance(joined.node, dict):
         joined.node = joined.node | {"start_char_idx": start, "end_char_idx": start + len(text)}

@@ -37,9 +37,9 @@ def search(
     *,
     bundle: Any = None,
     observe: Observer = lambda _, leg, request: leg.search(request),
-    hits_only: bool = False,
+    with_pool: bool = False,
 ) -> SearchResult:
-    """The best `k` chunks. With `hits_only`, stores are not asked for the rest of the pool."""
+    """The best `k` chunks. Only `with_pool` are stores asked for the other candidates too."""
     query, k = checked_query(query), plan.settings.k if k is None else k
     check_count("k", k)
     scope = scope_of(plan, filter)
@@ -62,7 +62,7 @@ def search(
     # alike, the second pass reads them all.
     count = max(k, plan.settings.rerank_depth) if plan.reranks else k
     for thorough in (False, True):
-        found = _Candidates(plan, query, requests, rankings, thorough, hits_only)
+        found = _Candidates(plan, query, requests, rankings, thorough, with_pool)
         best = found.load(count)
         if len(best) == min(count, len(found.fusion.scores)) and not found.lookalikes(best):
             break
@@ -80,10 +80,8 @@ def search(
     def pool() -> list[Hit]:
         return found.hits(found.load(None), notes)
 
-    seconds, unnamed = answers.seconds, found.identified.unnamed
-    result = SearchResult(
-        query, scope.filter, found.fusion, plan.rule, seconds, notes, unnamed, pool
-    )
+    fusion, unnamed, seconds = found.fusion, found.identified.unnamed, answers.seconds
+    result = SearchResult(query, scope.filter, fusion, plan.rule, seconds, notes, unnamed, pool)
     result += found.hits(best, notes)
     return result
 
@@ -169,7 +167,7 @@ class _Candidates:
         requests: Mapping[str, Request],
         answers: dict[str, Ranking],
         thorough: bool,
-        hits_only: bool,
+        with_pool: bool,
     ) -> None:
         self._plan, self._requests = plan, requests
         id_key, sources = plan.options.id_key, {ranking.source for ranking in answers.values()}
@@ -182,11 +180,11 @@ class _Candidates:
             for name, ranking in answers.items()
             if thorough
             or (requests[name].filter and not ranking.filtered)
-            or (isinstance(ranking.source, Remote) and not hits_only)
+            or (isinstance(ranking.source, Remote) and with_pool)
         ]
         self._rankings = {name: self._cut(name, r) for name, r in self._admit(checked).items()}
         boosts = {}
-        if plan.settings.auto or not hits_only:  # `tune` tries the automatic weights on a result
+        if plan.settings.auto or with_pool:  # `tune` tries the automatic weights on a result
             boosts = exact_boosts(query, self._rankings, self._first_text)
         lists = {  # plain values, which a result can keep
             name: replace(r, hits=(), source=None, boost=boosts.get(name, 1.0))

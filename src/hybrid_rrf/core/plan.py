@@ -138,9 +138,8 @@ def scope_of(plan: Plan, call_filter: Any = None) -> Scope:
         applied = [r for r in own if isinstance(r, StoreFilter)]
         written = [r.written for r in applied]
         others = [r for r in everyones if isinstance(r, StoreFilter) and r.written not in written]
-        filters[name] = all_of(
-            common, *(r.for_owner for r in applied), *(r.for_others for r in others)
-        )
+        binding = [r.for_owner for r in applied] + [r.for_others for r in others]
+        filters[name] = all_of(common, *binding)
         checks[name] = [r.admits for r in others if r.admits]
     return Scope(whole, filters, checks)
 

@@ -87,9 +87,9 @@ def unaccented(text: str) -> str:
 
 def is_plain(word: str) -> bool:
     """Whether a word is one part: all digits, or letters with no capital after a small one."""
-    return word.isdigit() or (
-        word.isalpha() and (word.islower() or word.isupper() or word.istitle())
-    )
+    if word.isalpha():
+        return word.islower() or word.isupper() or word.istitle()
+    return word.isdigit()
 
 
 def codes_in(text: str) -> list[str]:

@@ -93,11 +93,8 @@ def _losses(report: Scores) -> Iterator[str]:
 def _worth(report: Scores) -> Iterator[str]:
     """What the other legs add to plain BM25, and what they cost."""
     kinds = {leg: listed.score_kind for leg, listed in report.runs[0].result.fusion.lists.items()}
-    lexical = [
-        leg
-        for leg in report.legs
-        if kinds.get(leg) == "bm25" or leg.startswith(("lexical", "bm25"))
-    ]
+    named = {leg for leg in report.legs if leg.startswith(("lexical", "bm25"))}
+    lexical = [leg for leg in report.legs if kinds.get(leg) == "bm25" or leg in named]
     others = [leg for leg in report.legs if leg not in lexical]
     # Queries that were generated from codes cannot show what semantic search is for.
     if lexical and others and not all(run.query.generated for run in report.runs):

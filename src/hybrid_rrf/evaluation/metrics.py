@@ -27,12 +27,9 @@ class Judge:
 
     def all(self, lists: Lists) -> dict[str, Array]:
         """Every metric. Candidate recall reads the whole list, and the others its first k."""
-        return {
-            "candidate_recall": self.recall(lists, None),
-            "recall": self.recall(lists, self.k),
-            "ndcg": self.ndcg(lists),
-            "mrr": np.array([1 / min(at, default=math.inf) for at in self._found(lists, self.k)]),
-        }
+        mrr = np.array([1 / min(at, default=math.inf) for at in self._found(lists, self.k)])
+        values = self.recall(lists, None), self.recall(lists, self.k), self.ndcg(lists), mrr
+        return dict(zip(METRICS, values, strict=True))
 
     def ndcg(self, lists: Lists) -> Array:
         """nDCG@k, with a label's grade as its gain."""

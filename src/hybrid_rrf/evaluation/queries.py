@@ -76,9 +76,7 @@ def load_queries(source: Queries) -> list[LabelledQuery]:
     given = {query.id for query in queries.values()}
     for number, (key, query) in enumerate(queries.items(), 1):
         if not query.relevant:
-            raise _located(
-                path, lines[key], "no label has a grade above 0, so nothing can be found."
-            )
+            raise _located(path, lines[key], "no label has a grade above 0, so none can be found.")
         query.id = query.id or (f"q{number}" if f"q{number}" not in given else f"unnamed-{number}")
     if not queries:
         raise ValueError(f"There are no labelled queries in {path or 'what was given'}.")
@@ -239,9 +237,7 @@ def identifier_queries(
                 spelling[key] = code
     rare = sorted(key for key, ids in labels.items() if len(ids) <= _RARE and len(key) in _LENGTHS)
     if not rare:
-        raise ValueError(
-            "The corpus has no rare codes to draw queries from. Give labelled queries."
-        )
+        raise ValueError("The corpus has no rare codes to ask for. Give labelled queries.")
     return [
         {"query": spelling[key], "relevant": labels[key], "type": "identifier", "generated": True}
         for key in random.Random(seed).sample(rare, min(count, len(rare)))

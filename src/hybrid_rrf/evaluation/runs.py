@@ -58,7 +58,7 @@ class QueryRun:
 
 def run_query(plan: Plan, query: LabelledQuery, k: int, filter: Any) -> QueryRun:
     """Search, and read the candidates unless their ids account for every label."""
-    result = search(plan, query.text, k, all_of(parse_filter(filter), query.filter))
+    result = search(plan, query.text, k, all_of(parse_filter(filter), query.filter), with_pool=True)
     run = QueryRun(query, result, dict(query.relevant))
     if unmatched := [label for label in query.relevant if label not in result.fusion.scores]:
         passages = {p: comparable(query.passages[p]) for p in unmatched if p in query.passages}

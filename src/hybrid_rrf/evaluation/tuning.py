@@ -140,18 +140,13 @@ def _ndcg(report: Report, settings: Settings) -> Array:
 def _folds(report: Report) -> Array:
     """A fold for each query, with each type spread evenly, the same on every run."""
     random = np.random.default_rng(0)
-    order = np.concatenate(
-        [random.permutation(at) for kind, at in report.types.items() if kind != ALL]
-    )
-    return np.argsort(order) % _FOLDS
+    shuffled = [random.permutation(at) for kind, at in report.types.items() if kind != ALL]
+    return np.argsort(np.concatenate(shuffled)) % _FOLDS
 
 
 def _best(report: Report, gains: Array, used: Array) -> int:
     """The option that gains most on some queries, and hurts none of their types."""
     groups = [at[used[at]] for at in report.types.values() if used[at].any()]
     ranked = np.argsort(-gains[:, used].mean(axis=1).round(9), kind="stable")
-    return next(
-        int(option)
-        for option in ranked
-        if not any(Difference.of(gains[option, at]).worse for at in groups)
-    )
+    harmless = (n for n in ranked if not any(Difference.of(gains[n, at]).worse for at in groups))
+    return int(next(harmless))

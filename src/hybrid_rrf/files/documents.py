@@ -8,8 +8,16 @@ from typing import Any
 from hybrid_rrf.core.chunks import Chunk, Metadata
 from hybrid_rrf.files import formats
 from hybrid_rrf.files.formats import FileError
-from hybrid_rrf.files.numbers import decimal_marks, number_or_text
-from hybrid_rrf.files.tables import DELIMITED, TABLES, column_name, find_header, read_rows, take
+from hybrid_rrf.files.tables import (
+    DELIMITED,
+    TABLES,
+    column_name,
+    decimal_marks,
+    find_header,
+    number_or_text,
+    read_rows,
+    take,
+)
 
 _MARKDOWN, _HTML = (".md", ".markdown", ".mdx"), (".html", ".htm", ".xhtml")
 _CODE = (

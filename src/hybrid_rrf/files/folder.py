@@ -74,9 +74,8 @@ def sync(
         # Tables can share ids, so if one changed, all are read again: the first keeps an id.
         if any(map(_is_table, stale | changed.keys())):
             for tag in filter(_is_table, paths.keys() & indexed):
-                changed[tag] = _storable_chunks(
-                    paths[tag], read_file(paths[tag])[0], source_in(tag)
-                )
+                content, _ = read_file(paths[tag])
+                changed[tag] = _storable_chunks(paths[tag], content, source_in(tag))
         replaced, in_order = stale | changed.keys(), {tag: changed.get(tag, []) for tag in paths}
         taken = {id_ for id_, tag in tags.items() if tag not in replaced}
         index.upsert(_tagged(in_order, taken, warn), replace={FILE_KEY: {"$in": list(replaced)}})
@@ -122,15 +121,12 @@ def _files(root: Path, without: Collection[Path], warn: Warn) -> Iterator[tuple[
             yield path, path.name if path == root else path.relative_to(root).as_posix()
     if left_out:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in left_out.most_common())
-        warn(
-            f"Left out files of kinds that are not read, {left_out.total():,} in all: {kinds:.300}"
-        )
+        total = left_out.total()
+        warn(f"Left out files of kinds that are not read, {total:,} in all: {kinds:.300}")
 
 
 def _walk(root: Path, warn: Warn) -> Iterator[Path]:
     for folder, subfolders, names in os.walk(root, onerror=lambda error: warn(f"Skipped {error}")):
         subfolders[:] = sorted(n for n in subfolders if n[0] != "." and n not in _SKIPPED_FOLDERS)
         if not is_index(Path(folder)):
-            yield from (
-                Path(folder, name) for name in sorted(names) if not name.startswith(_HIDDEN)
-            )
+            yield from (Path(folder, n) for n in sorted(names) if not n.startswith(_HIDDEN))

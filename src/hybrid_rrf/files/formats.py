@@ -86,6 +86,5 @@ def _parsing(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise FileError(
-            path, f"{error!s:.200} (is it damaged, or locked by a password?)."
-        ) from None
+        problem = f"{error!s:.200} (is it damaged, or locked by a password?)."
+        raise FileError(path, problem) from None

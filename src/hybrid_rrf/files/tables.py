@@ -1,4 +1,4 @@
-"""JSON Lines and CSV as people save them, with the line number of every row."""
+"""JSON Lines and CSV as people save them: each row with its line number, and numbers in cells."""
 
 import csv
 import io
@@ -12,6 +12,8 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any
 
+import regex
+
 from hybrid_rrf.files.formats import FileError
 
 JSON_LINES, DELIMITED = (".jsonl", ".ndjson"), (".csv", ".tsv")
@@ -20,6 +22,18 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
+# Numbers as spreadsheets write them, by decimal mark: 1,200.25, 9,50, $12, and (3.75) for a loss.
+# No number starts with a zero or has over 15 digits: 007 is a label.
+_NUMBERS = {
+    mark: regex.compile(
+        rf"""(?P<minus> [-−] | \( (?=.*\)$) )? (?:\p{{Sc}}\s?)? (?P<minus>-)?
+        (?P<whole> 0 | [1-9]\d{{0,14}} | [1-9]\d{{0,2}} (?:{grouping}\d{{3}}){{1,2}} )
+        (?: [{mark}] (?P<fraction> \d+ (?:E[+-]\d\d)? ) )? (?:\s?\p{{Sc}})?
+        (?(minus) \)? | (?P<minus>-)? )""",
+        regex.VERBOSE,
+    )
+    for mark, grouping in {".": "[,'’]", ",": r"(?:[.\xa0\u202f]|[ ](?=.*,))"}.items()
+}
 
 
 @lru_cache(1024)  # every row asks about the same few names, several times
@@ -55,10 +69,8 @@ def _json_rows(path: Path, text: str) -> Rows:
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError) as error:
-                problem = getattr(error, "msg", "nested too deeply")
-                raise FileError(
-                    path, f"not JSON ({problem}). Put one object on each line.", number
-                ) from None
+                problem = f"not JSON ({getattr(error, 'msg', 'nested too deeply')})"
+                raise FileError(path, f"{problem}. Put one object on each line.", number) from None
             if not isinstance(row, dict):
                 raise FileError(path, "not a JSON object. Put one object on each line.", number)
             yield number, row
@@ -86,10 +98,8 @@ def _csv_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
                 problem = f"more cells than the header has. Quote cells that hold {delimiter!r}."
                 raise FileError(path, problem, start)
             if any(cells) and cells not in (header, ["```"]):  # a fence ends a pasted table
-                yield (
-                    start,
-                    {name: cell or None for name, cell in zip_longest(header, cells) if name},
-                )
+                pairs = zip_longest(header, cells)
+                yield start, {name: cell or None for name, cell in pairs if name}
     except csv.Error as error:
         raise FileError(path, f"{error}. Check the quotation marks.", line + 1) from None
 
@@ -123,7 +133,31 @@ def _header_rows(rows: list[list[str]], known: list[int], widths: list[int]) -> 
         return [first, named] if in_table else [named]
     # One cell that happens to read "title" or "content" does not make a row of data the header.
     is_title = usual == 1 or any(cell[:1].isdigit() for cell in rows[first])
-    convincing = (
-        named < first or widths[named] > widths[first] or (is_title and named in filled[:2])
-    )
+    follows_title = is_title and named in filled[:2]
+    convincing = named < first or widths[named] > widths[first] or follows_title
     return [named if known[named] and convincing else first]
+
+
+def decimal_marks(cells: Collection[str]) -> set[str]:
+    """The marks that some cell can only mean as a decimal mark, as in 9,50 but not in 1,200."""
+    return {
+        mark
+        for mark, other in ((".", ","), (",", "."))
+        if any(
+            mark in c and _number(c, mark) is not None and _number(c, other) is None for c in cells
+        )
+    }
+
+
+def number_or_text(cell: str, marks: set[str]) -> int | float | str:
+    """A cell's number, if it has just one reading under the decimal marks in use."""
+    readings = {number for mark in marks or ".," if (number := _number(cell, mark)) is not None}
+    return readings.pop() if len(readings) == 1 else cell
+
+
+def _number(cell: str, mark: str) -> int | float | None:
+    match = _NUMBERS[mark].fullmatch(cell)
+    if not match:
+        return None
+    whole = ("-" if match["minus"] else "") + regex.sub(r"\D", "", match["whole"])
+    return float(f"{whole}.{match['fraction']}") if match["fraction"] else int(whole)

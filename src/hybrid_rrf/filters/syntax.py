@@ -53,7 +53,7 @@ class _Parser:
             raise FilterError(f"The filter nests more than {MAX_NESTING} levels deep. Flatten it.")
         if not isinstance(source, Mapping):
             return self.llama_index(source, level)
-        return _all([self.entry(key, value, level) for key, value in source.items()])
+        return group(True, [self.entry(key, value, level) for key, value in source.items()])
 
     def entry(self, key: Any, value: Any, level: int) -> Filter:
         if not isinstance(key, str):
@@ -72,7 +72,7 @@ class _Parser:
         tests = value if isinstance(value, Mapping) else {"$eq": value}
         if not tests:
             raise FilterError(f"The condition on {key!r} is empty. Give a value or an operator.")
-        return _all([self.test(key, op, operand, level) for op, operand in tests.items()])
+        return group(True, [self.test(key, op, operand, level) for op, operand in tests.items()])
 
     def test(self, key: str, op: str, operand: Any, level: int) -> Filter:
         self.count(conditions=1)
@@ -149,10 +149,6 @@ def _operand(key: str, op: str, operand: Any) -> Typed:
             "Use $in for several values."
         )
     return kind, value
-
-
-def _all(parts: list[Filter]) -> Filter:
-    return parts[0] if len(parts) == 1 else group(True, parts)
 
 
 def _holds(key: str, value: Typed) -> Filter:

@@ -156,7 +156,7 @@ class HybridIndex:
 
     def search(self, query: str, k: int = 10, filter: Any = None) -> SearchResult:
         """The best `k` chunks by both legs, under automatic weights."""
-        return pipeline.search(self.plan, query, k, filter)
+        return pipeline.search(self.plan, query, k, filter, with_pool=True)
 
     def as_retriever(self, **settings: Any) -> "langchain.HybridRRFRetriever":
         """A LangChain retriever over both legs."""

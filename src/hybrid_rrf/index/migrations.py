@@ -75,6 +75,5 @@ def follow_prefixes(embedder: Embedder, fit: Callable[[Embedder], float], least:
 def looks_whole(row: Row) -> bool:
     """Release 0.1 wrote rows without a checksum, and those can only be checked for their form."""
     objects = (row.metadata, "{}" if row.node is None else row.node)
-    return all(isinstance(text, str) for text in (row.id, row.text, *objects)) and all(
-        text.startswith("{") and "\0" not in text for text in objects
-    )
+    are_texts = all(isinstance(text, str) for text in (row.id, row.text, *objects))
+    return are_texts and all(text.startswith("{") and "\0" not in text for text in objects)

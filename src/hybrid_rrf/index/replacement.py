@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hybrid_rrf.core import identity
 from hybrid_rrf.core.chunks import Chunk, encodable
-from hybrid_rrf.core.identity import DerivedId, PlaceKeys
+from hybrid_rrf.core.identity import DerivedId, PlaceKeys, digest
 from hybrid_rrf.filters.tree import Condition, Filter, all_of, passes, typed
 from hybrid_rrf.index.migrations import FormerIds
 from hybrid_rrf.index.protocol import Store
@@ -62,9 +62,7 @@ class Replacement:
         return (chunk for chunk in found if self._source_and_owner(chunk) in batch)
 
     def _source_and_owner(self, chunk: Chunk) -> str:
-        return identity.digest(
-            self.keys.source_of(chunk.fields), self.keys.owner_of(chunk.metadata)
-        )
+        return digest(self.keys.source_of(chunk.fields), self.keys.owner_of(chunk.metadata))
 
     def _earlier_copies(self, vectors: bool) -> Iterator[Chunk]:
         """What is stored of the chunks whose ids are derived, under those ids or former ones."""
@@ -110,6 +108,4 @@ class Replacement:
             return []
         old, new = (encodable(identity.other_metadata(c, self.keys)) for c in (stored, chunk))
         keys = (key for key in old | new if not identity.is_volatile(key))
-        return sorted(
-            key for key in keys if identity.digest(old.get(key)) != identity.digest(new.get(key))
-        )
+        return sorted(key for key in keys if digest(old.get(key)) != digest(new.get(key)))

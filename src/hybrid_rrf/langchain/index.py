@@ -91,10 +91,7 @@ class HybridVectorStore(VectorStore):
     ) -> list[Document]:
         """The nearest documents. With no words to match, the semantic leg answers alone."""
         bundle = SimpleNamespace(embedding=embedding)
-        hits = pipeline.search(
-            self._retriever.plan, "", k, bundle=bundle, hits_only=True, **options
-        )
-        return to_documents(hits)
+        return to_documents(pipeline.search(self._retriever.plan, "", k, bundle=bundle, **options))
 
     def _select_relevance_score_fn(self) -> Callable[[float], float]:
         raise NotImplementedError(

@@ -135,8 +135,7 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
             callbacks.add_tags([f"leg:{name}"], inherit=False)
             return search_as_run(name, leg, request, {**ensure_config(), "callbacks": callbacks})
 
-        hits = pipeline.search(plan, query, k, filter, observe=observe, hits_only=True)
-        return to_documents(hits)
+        return to_documents(pipeline.search(plan, query, k, filter, observe=observe))
 
     async def _aget_relevant_documents(
         self, query: str, *, run_manager: Any = None, **more: Any

@@ -56,9 +56,8 @@ class Terms(dict[str, tuple[str, ...]]):
 
     def __init__(self, language: str) -> None:
         self._language = language
-        self._stop_words = frozenset().union(
-            *(words for name, words in STOP_WORDS.items() if name != "english" or name == language)
-        )
+        lists = (w for name, w in STOP_WORDS.items() if name != "english" or name == language)
+        self._stop_words = frozenset().union(*lists)
         self._stemmers = threading.local()  # Snowball's stemmers keep state
 
     def __missing__(self, token: str) -> tuple[str, ...]:
@@ -217,10 +216,8 @@ class Analyzer:
 
     def _spaced_codes(self, text: str) -> list[str]:
         """Numbers with a prefix or a unit, which a chunk may write without the space: 24 V."""
-        found = (
-            spelling.SPACED_CODE.findall(spelling.normalized(text)) if _DIGIT.search(text) else []
-        )
-        return [code for code in found if code.isupper() or self(code.split()[-1])]
+        found = _DIGIT.search(text) and spelling.SPACED_CODE.findall(spelling.normalized(text))
+        return [code for code in found or () if code.isupper() or self(code.split()[-1])]
 
 
 def words_of(text: str) -> list[str]:

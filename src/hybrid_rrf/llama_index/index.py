@@ -107,7 +107,7 @@ class HybridVectorStore(BasePydanticVectorStore):
         text = query.query_str or ""
         bundle = QueryBundle(text, embedding=self._vector_for(query))
         plan, k = self._plan_for(query), query.similarity_top_k
-        hits = pipeline.search(plan, text, k, where, bundle=bundle, hits_only=True)
+        hits = pipeline.search(plan, text, k, where, bundle=bundle)
         # Other stores give a whole document back as a TextNode, and `NodeWithScore.text` needs one.
         found = (to_node(hit).node for hit in hits)
         nodes = [TextNode.from_dict(n.to_dict()) if isinstance(n, Document) else n for n in found]

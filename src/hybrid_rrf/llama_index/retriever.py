@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 from typing import Any, Self, cast
 
 from llama_index.core import Settings
@@ -27,9 +28,7 @@ _dispatcher = get_dispatcher(__name__)
 
 def _alias(name: str) -> Any:
     """LlamaIndex's name for one of our options."""
-    return property(
-        lambda self: getattr(self, name), lambda self, value: setattr(self, name, value)
-    )
+    return property(attrgetter(name), lambda self, value: setattr(self, name, value))
 
 
 class _TakesTurns:
@@ -90,10 +89,9 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
     def from_vector_store(cls, store: Any, embedding: Any = ..., **settings: Any) -> Self:
         """Hybrid search on a store that is already filled. See `HybridIndex.from_vector_store`."""
         settings.setdefault("object_map", getattr(store, "_object_map", None))
-        is_bare = hasattr(store, "stores_text")  # LlamaIndex's stores do not know their model
-        return super().from_vector_store(
-            store, _chosen(embedding) if is_bare else embedding, **settings
-        )
+        if hasattr(store, "stores_text"):  # LlamaIndex's stores do not know their model
+            embedding = _chosen(embedding)
+        return super().from_vector_store(store, embedding, **settings)
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         return self._answer(query_bundle)
@@ -105,9 +103,7 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
         return await off_loop(partial(self._retrieve if only_sync else self._answer, query_bundle))
 
     def _answer(self, bundle: QueryBundle) -> list[NodeWithScore]:
-        result = pipeline.search(
-            self.plan, bundle.query_str, bundle=bundle, observe=_in_span, hits_only=True
-        )
+        result = pipeline.search(self.plan, bundle.query_str, bundle=bundle, observe=_in_span)
         return [to_node(hit) for hit in result]
 
     def _handle_recursive_retrieval(
@@ -143,9 +139,8 @@ def _chosen(embedding: Any) -> Any:
     """The model that was given, or else the one that the user has put in LlamaIndex's settings."""
     # Reading the public attribute would choose LlamaIndex's default, which is a paid service.
     model = Settings._embed_model
-    return (
-        model if embedding is ... and model and model.model_name != _REMOTE_DEFAULT else embedding
-    )
+    is_set = model and model.model_name != _REMOTE_DEFAULT
+    return model if embedding is ... and is_set else embedding
 
 
 def _is_traced() -> bool:

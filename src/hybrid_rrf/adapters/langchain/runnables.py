@@ -98,9 +98,8 @@ class BoundLeg(Leg):
         if not arguments:
             return self._adapt(retriever)
         if kind_of(retriever) is Kind.VECTOR_STORE:
-            return self._adapt(
-                altered(retriever, search_kwargs=retriever.search_kwargs | arguments)
-            )
+            merged = retriever.search_kwargs | arguments
+            return self._adapt(altered(retriever, search_kwargs=merged))
         if kind_of(retriever) is Kind.HYBRID and arguments.keys() == {"filter"}:
             return self._adapt(retriever.with_filter(arguments["filter"]))
         return LangChainLeg(retriever.bind(**arguments), self._adapt)

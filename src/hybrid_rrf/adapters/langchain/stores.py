@@ -41,9 +41,7 @@ def leg_for(retriever: Any, adapt: Adapt) -> Leg:
     if kind is Kind.VECTOR_STORE:
         leg = StoreLeg(retriever, adapt)
         return BackendLeg(leg, leg.backend) if leg.backend else leg
-    if kind is Kind.BM25 and (
-        not retriever.vectorizer or hasattr(retriever.vectorizer, "doc_freqs")
-    ):
+    if kind is Kind.BM25 and (not (bm25 := retriever.vectorizer) or hasattr(bm25, "doc_freqs")):
         return RankBM25Leg(retriever)
     if kind is Kind.PARENTS:
         return ParentLeg(retriever, adapt)
@@ -99,15 +97,10 @@ class ParentLeg(RetrieverLeg):
 
     def search(self, request: Request) -> Ranking:
         retriever, where = self.retriever, request.filter
-        children = self.adapt(
-            retriever.vectorstore.as_retriever(
-                search_type=retriever.search_type.value, search_kwargs=retriever.search_kwargs
-            )
-        )
+        how = {"search_type": retriever.search_type.value, "search_kwargs": retriever.search_kwargs}
+        children = self.adapt(retriever.vectorstore.as_retriever(**how))
         inherits = is_a(retriever, *PARENTS) and retriever.child_metadata_fields is None
-        if not (
-            inherits and where and keys_of(where).isdisjoint({retriever.id_key, "start_index"})
-        ):
+        if not inherits or (where and keys_of(where) & {retriever.id_key, "start_index"}):
             where = None  # only the parents can be judged
 
         def fetch(count: int) -> Ranking:

@@ -82,9 +82,7 @@ class _StandIn(BaseRetriever):
         ranking = self._leg.search(request).passing(request.filter).first(request.depth)
         self._answers.append(ranking)
         hits = zip(ranking.chunks(), ranking.scores or repeat(None), strict=False)
-        return [
-            NodeWithScore(node=stored_node(chunk), score=score) for chunk, score in hits if chunk
-        ]
+        return [NodeWithScore(node=stored_node(hit), score=score) for hit, score in hits if hit]
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         return await off_loop(partial(self._retrieve, query_bundle))
@@ -135,12 +133,10 @@ class StoreLeg(LlamaIndexLeg, StoreRetrieverLeg):
         mode, top_k = retriever._vector_store_query_mode, retriever._similarity_top_k
         # Beside a store that keeps text, the index holds only nodes that are more than text.
         resolves = self.store.stores_text and retriever._index.index_struct.nodes_dict
-        is_plain = (
-            self.kind and mode in ("default", "mmr") and not (resolves or retriever.object_map)
-        )
+        is_plain = mode in ("default", "mmr") and not (resolves or retriever.object_map)
         count = given.get("mmr_prefetch_k") or max(given.get("mmr_prefetch_factor", 4) * top_k, 20)
         mmr = Diversity(int(count), given.get("mmr_threshold", 0.5)) if mode == "mmr" else None
-        embed = retriever._embed_model.get_query_embedding if is_plain else None
+        embed = retriever._embed_model.get_query_embedding if self.kind and is_plain else None
         return VectorSearch(given | _listed_ids(retriever), embed, mmr)
 
     def search_through(self, backend: Assisting, request: Request) -> Ranking:

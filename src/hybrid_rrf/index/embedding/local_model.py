@@ -15,9 +15,8 @@ import platformdirs
 from hybrid_rrf.core.concurrency import ForkSafeLock
 
 DEFAULT_MODEL = "all-MiniLM-L6-v2"
-DEFAULT_DIMENSION = 384
 _REGISTERED_NAME = "hybrid-rrf/all-MiniLM-L6-v2-int8"
-_TRAINED_LENGTH = 256
+_DIMENSION, _TRAINED_LENGTH = 384, 256
 MAX_CHARACTERS = 200_000
 _TOO_LONG = (
     f"Only the first {MAX_CHARACTERS:,} characters of a text are embedded. Split it into chunks."
@@ -146,7 +145,7 @@ def _load(name: str) -> Any:
             pooling=PoolingType.MEAN,
             normalization=True,
             sources=ModelSource(hf="Xenova/all-MiniLM-L6-v2"),
-            dim=DEFAULT_DIMENSION,
+            dim=_DIMENSION,
             model_file="onnx/model_quantized.onnx",
         )
     try:

@@ -66,9 +66,9 @@ class Table:
     def column(self, key: str) -> Column:
         """The index of a metadata key, made when a filter first reads that key."""
         ids, contents = self.ids, self.contents  # with no cycle, an old table is freed at once
-        return self.columns.get(key) or self.columns.setdefault(
-            key, Column(key, lambda at: _chunk(ids[at], *contents[at]).fields)
-        )
+        if key not in self.columns:
+            self.columns.setdefault(key, Column(key, lambda n: _chunk(ids[n], *contents[n]).fields))
+        return self.columns[key]
 
     def row(self, at: int, vector: Any = None) -> Row:
         """A row as it was added."""

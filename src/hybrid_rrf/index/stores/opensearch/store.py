@@ -199,10 +199,9 @@ class OpenSearchStore(Store):
 
     def _create(self, settings: IndexSettings, knn: bool) -> None:
         meta = self._analysis | {"settings": asdict(settings), "knn": knn}
+        body = schema.index_body(settings, *self._shape, meta)
         try:
-            self.cluster.call(
-                "indices.create", body=schema.index_body(settings, *self._shape, meta)
-            )
+            self.cluster.call("indices.create", body=body)
         except ClusterError as error:
             # Asking for the plugin needs no right to inspect the cluster, as listing plugins would.
             if knn and "unknown setting [index.knn]" in str(error):
