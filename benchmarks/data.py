@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
-
+DEFAULT_MODEL = "all-MiniLM-L6-v2"
 CACHE = platformdirs.user_cache_path("hybrid-rrf") / "benchmark-vectors"
 
 
@@ -35,11 +34,15 @@ def read_lines(path):
         return [json.loads(line) for line in lines]
 
 
-class FirstWindow(LocalModel):
-    """Reads only as much of a text as the model takes at once."""
+def local_model(name, whole_texts):
+    # Imported here, so that another commit's source can run on vectors that are in the cache.
+    from hybrid_rrf.index.embedding.local_model import LocalModel
 
-    def windows(self, text, prefix):
-        return [text]
+    class FirstWindow(LocalModel):
+        def windows(self, text, prefix):
+            return [text]
+
+    return LocalModel(name) if whole_texts else FirstWindow(name)
 
 
 def vectors_of(texts, model, whole_texts=False):
@@ -56,7 +59,7 @@ def vectors_of(texts, model, whole_texts=False):
 
             vectors = SentenceTransformer(model).encode(texts, normalize_embeddings=True)
         else:
-            vectors = (LocalModel if whole_texts else FirstWindow)(model).documents(texts)
+            vectors = local_model(model, whole_texts).documents(texts)
         CACHE.mkdir(parents=True, exist_ok=True)
         np.save(path, np.array(vectors, np.float32))
     return np.load(path)

@@ -56,29 +56,25 @@ class LlamaInstant(LlamaRetriever):
         return self.nodes
 
 
-def on_instant_legs(corpus):
-    """Two lists of 100 that share half of their chunks."""
+def instant_legs(corpus):
+    """For each framework, two lists of 100 that share half of their chunks."""
     records = list(corpus.records())
-    lists, queries = (records[:100], records[149:49:-1]), corpus.queries * 3
-    legs = [
-        Instant(documents=[Document(r["text"], id=r["id"], metadata=r["metadata"]) for r in rows])
-        for rows in lists
-    ]
+    langchain, llama = [], []
+    for rows in records[:100], records[149:49:-1]:
+        documents = [Document(r["text"], id=r["id"], metadata=r["metadata"]) for r in rows]
+        nodes = [TextNode(id_=r["id"], text=r["text"], metadata=r["metadata"]) for r in rows]
+        hits = [NodeWithScore(node=node, score=1 / n) for n, node in enumerate(nodes, 1)]
+        langchain.append(Instant(documents=documents))
+        llama.append(LlamaInstant(hits))
+    return langchain, llama
+
+
+def on_instant_legs(corpus):
+    (legs, llama_legs), queries = instant_legs(corpus), corpus.queries * 3
     ours = systems.invoking(HybridRRFRetriever(retrievers=legs))
     yield row("two instant legs / `EnsembleRetriever`", systems.ensemble_of(legs), ours, queries)
-    legs = [
-        LlamaInstant(
-            [
-                NodeWithScore(
-                    node=TextNode(id_=r["id"], text=r["text"], metadata=r["metadata"]), score=1 / n
-                )
-                for n, r in enumerate(rows, 1)
-            ]
-        )
-        for rows in lists
-    ]
-    theirs, ours = systems.query_fusion(legs), llama_index.HybridRRFRetriever(legs).retrieve
-    yield row("two instant legs / `QueryFusionRetriever`", theirs, ours, queries)
+    theirs, ours = systems.query_fusion(llama_legs), llama_index.HybridRRFRetriever(llama_legs)
+    yield row("two instant legs / `QueryFusionRetriever`", theirs, ours.retrieve, queries)
 
 
 def chroma_default_way():
