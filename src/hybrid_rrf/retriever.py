@@ -5,6 +5,7 @@ from asyncio import Semaphore, get_running_loop
 from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from typing import Any, Self, TypeVar
@@ -30,11 +31,11 @@ _has_turn = ContextVar("within an async search", default=False)
 _read_options = attrgetter(*OPTION_NAMES)
 
 
+@dataclass
 class AdaptedLegs:
     """A retriever's legs, adapted anew when the user has swapped one, even in place."""
 
-    def __init__(self) -> None:
-        self._known: tuple[Any, Any, dict[str, Leg]] | None = None
+    _known: tuple[Any, Any, dict[str, Leg]] | None = field(default=None, compare=False, repr=False)
 
     def of(self, retrievers: Any) -> dict[str, Leg]:
         """The legs for a list or dict of retrievers."""
@@ -45,9 +46,6 @@ class AdaptedLegs:
             # The retrievers are held too, so that no other object can take one's identity.
             known = self._known = identities, copy.copy(retrievers), named_legs(retrievers)
         return known[2]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, AdaptedLegs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AdaptedLegs, ()  # a deep copy of a retriever adapts its own legs

@@ -39,9 +39,9 @@ class RankBM25Leg(BM25Leg):
             raise ValueError("its documents no longer match its BM25 statistics; build it again")
         scores, matched = score(vectorizer, terms)
         rows = _best_rows(scores, matched, request, lambda row: documents[row].metadata)
-        one_word = holds_one_word(terms, vectorizer.doc_freqs[rows[0]] if rows else ())
-        found, scores = list(map(self.chunk_at, rows)), scores[rows].tolist()
-        return Ranking.of(found, scores, score_kind="bm25", filtered=True, one_word=one_word)
+        ranking = _ranking(self, rows, [documents[row].id or "" for row in rows], scores)
+        ranking.one_word = holds_one_word(terms, vectorizer.doc_freqs[rows[0]] if rows else ())
+        return ranking
 
     def statistics(self) -> tuple[object, int]:
         return self.retriever.vectorizer, len(self.retriever.docs)
@@ -104,10 +104,7 @@ class LlamaBM25Leg(BM25Leg):
             weights = np.array(retriever.corpus_weight_mask)
             scores, matched = scores * weights, matched & (weights != 0)
         rows = _best_rows(scores, matched, request, self._field_reader(request.filter))
-        row_of = {self._id(row): row for row in reversed(rows)}
-        source = Remote(lambda ids: [self.chunk_at(row_of[id_]) for id_ in ids])
-        ids = list(map(self._id, rows))
-        return Ranking(ids, scores[rows].tolist(), "bm25", source=source, filtered=True)
+        return _ranking(self, rows, list(map(self._id, rows)), scores)
 
     def own_filters(self) -> Sequence[OpaqueFilter]:
         if not self.retriever.corpus_weight_mask:
@@ -137,6 +134,16 @@ class LlamaBM25Leg(BM25Leg):
     def chunk_at(self, row: int) -> Chunk:
         flat = {key: value for key, value in self.retriever.corpus[row].items() if key != "node_id"}
         return from_flat(self._id(row), None, flat)
+
+
+def _ranking(leg: BM25Leg, rows: list[int], ids: list[str], scores: Array) -> Ranking:
+    """Hits whose chunks are read on demand, if their ids tell them apart."""
+    ranking = Ranking(ids, scores[rows].tolist(), "bm25", filtered=True)
+    if len(row_of := dict(zip(ids, rows, strict=True))) == len(rows) and all(ids):
+        ranking.source = Remote(lambda wanted: [leg.chunk_at(row_of[id_]) for id_ in wanted])
+    else:
+        ranking.hits = list(map(leg.chunk_at, rows))
+    return ranking
 
 
 def _best_rows(

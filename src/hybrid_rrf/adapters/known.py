@@ -15,12 +15,8 @@ SEARCH, ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
 # A subclass that overrides one of these is opaque: we only bypass code that we know.
 LANGCHAIN_SEARCH = ("invoke", "ainvoke", SEARCH, ASYNC_SEARCH)
 LLAMA_SEARCH = ("retrieve", "aretrieve", "_retrieve", "_aretrieve")
-_HELPERS = (
-    "_get_nodes_with_embeddings",
-    "_aget_nodes_with_embeddings",
-    "_build_vector_store_query",
-)
-_SEARCH_METHODS = (*LANGCHAIN_SEARCH, *LLAMA_SEARCH, *_HELPERS)
+_HELPERS = ("_get_nodes_with_embeddings", "_aget_nodes_with_embeddings")
+_SEARCH_METHODS = (*LANGCHAIN_SEARCH, *LLAMA_SEARCH, *_HELPERS, "_build_vector_store_query")
 
 
 class Kind(Enum):

@@ -20,8 +20,10 @@ _LONGEST_READ = 200  # a container in which this many members hold no retriever 
 _FUNCTIONS = {"func", "afunc", "coroutine", "_transform", "_run", "runnables", "bound"}
 _IMPLIED = ("__call__", "__getitem__", "__iter__", "__getattr__", "__wrapped__", "func", "fget")
 # This code reaches a user's retriever only through the names above.
+_BASES = ("pydantic.", "langchain_core.")
 _PLUMBING = frozenset({*sys.stdlib_module_names, "pydantic", "langchain_core", "hybrid_rrf"})
-_CHUNKS = {("langchain_core.documents.base", "Document"), ("llama_index.core.schema", "BaseNode")}
+_MAPPINGS, _COLLECTIONS = dict | UserDict | MappingProxyType, list | tuple | set | frozenset | deque
+_SCHEMAS = {"langchain_core.documents.base", "llama_index.core.schema"}  # of documents and nodes
 
 
 def retrievers_in(holder: Any) -> list[Any]:
@@ -78,6 +80,8 @@ def _named_by_search(retriever: Any) -> Iterator[Any]:
                     if role == "object":
                         todo += _attributes(value, names)
                         objects.append(value)
+        if not functions:
+            return
         todo, earlier = [], set(names)
         for function in functions:
             module = function.__globals__.get("__name__", "")
@@ -94,7 +98,7 @@ def _role(kind: Any) -> str:
     bases = {(base.__module__, base.__name__) for base in kind.__mro__}
     if bases & {known.RUNNABLE, known.LLAMA_RETRIEVER}:
         return "part"
-    if issubclass(kind, str | Number) or bases & _CHUNKS:
+    if issubclass(kind, str | Number) or kind.__module__ in _SCHEMAS:
         return "data"
     return "container" if kind in (dict, list, tuple) else "object"
 
@@ -118,16 +122,18 @@ def _attributes(thing: Any, names: set[str]) -> list[Any]:
     """What an object, class or module has under some names. No property is run."""
     is_class = issubclass(type(thing), type)
     kinds = (thing if is_class else type(thing)).__mro__[:-1]
-    spaces: list[Any] = [*map(vars, kinds), {} if is_class else state_of(thing)]
+    spaces: list[Any] = [vars(kind) for kind in kinds if not kind.__module__.startswith(_BASES)]
+    spaces += [] if is_class else [state_of(thing)]
     found = [(name, space[name]) for space in spaces for name in space.keys() & names]
     return [getattr(thing, n, None) if type(v) is MemberDescriptorType else v for n, v in found]
 
 
 def _members(value: Any) -> Iterable[Any]:
-    members = value.values() if isinstance(value, dict | UserDict | MappingProxyType) else value
-    if members is not value or isinstance(value, list | tuple | set | frozenset | deque):
+    members = value.values() if isinstance(value, _MAPPINGS) else value
+    if members is not value or isinstance(value, _COLLECTIONS):
         first = list(islice(members, _LONGEST_READ))
-        return list(members) if "part" in map(_role, set(map(type, first))) else first
+        roles = set(map(_role, set(map(type, first))))
+        return list(members) if "part" in roles else first if roles - {"data"} else ()
     if isinstance(value, MethodType):
         return [value.__self__, value.__func__]
     return [value.args, value.keywords] if isinstance(value, partial) else ()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any
 
 from hybrid_rrf.adapters.known import LLAMA_RETRIEVER, RUNNABLE, Kind, kind_of
@@ -61,9 +61,7 @@ def _built_in(retriever: Any) -> Leg | None:
 
 @cache
 def _plugins() -> list[Callable[[Any], Leg | None]]:
-    from importlib.metadata import entry_points
-
-    return [entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP)]
+    return [entry.load() for entry in metadata.entry_points(group=ENTRY_POINT_GROUP)]
 
 
 class NestedLeg(Leg):

@@ -58,10 +58,10 @@ class FaissBackend(Assisting, Watched):
         found: dict[str, float] = {}
         while asked:
             [values], [rows] = index.search(vector[None], asked, params=_reaching(index, asked))
-            found = {}
-            for row, value in zip(rows.tolist(), values.tolist(), strict=True):
+            found, scores = {}, self._score(values.astype(float))
+            for row, score in zip(rows.tolist(), scores.tolist(), strict=True):
                 if (id_ := self._id_at(row)) and (not test or test(id_)):
-                    found.setdefault(id_, self._score(value))
+                    found.setdefault(id_, score)
                     if len(found) == count:
                         break
             if len(found) == count or (asked == index.ntotal and rows[-1] >= 0):
@@ -106,7 +106,7 @@ class FaissBackend(Assisting, Watched):
         ids = getattr(self._store, "index_to_docstore_id", None)
         return None if ids is None else (ids.get, len(ids))
 
-    def _score(self, value: float) -> float:
+    def _score(self, value: Any) -> Any:
         return 1 - value / 2 if self._index.metric_type == faiss.METRIC_L2 else value
 
     def _id_at(self, row: int) -> Any:

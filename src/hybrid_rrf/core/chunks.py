@@ -68,17 +68,18 @@ def copy_metadata(metadata: Metadata) -> Metadata:
 def to_chunk(item: Any) -> Chunk:
     """View a LangChain document, LlamaIndex node, hit, record or string as a chunk."""
     # Asking a pydantic model for an attribute that it lacks is slow, so the usual node skips that.
-    if type(item).__name__ != "NodeWithScore" and hasattr(item, "page_content"):
+    node = item.node if type(item).__name__ == "NodeWithScore" else None
+    if node is None and hasattr(item, "page_content"):
         return Chunk(item.id or None, item.page_content, item.metadata)
+    if node is not None or hasattr(item, "node_id"):
+        node = node or getattr(item, "node", item)
+        return Chunk(node.id_, node.get_content(), node.metadata, node, node.embedding)
     if isinstance(item, Chunk):
         return item
     if isinstance(item, str):
         return Chunk(None, item)
     if isinstance(item, (dict, Mapping)):  # dict is much quicker to test for
         return _from_record(item)
-    if hasattr(item, "node_id"):
-        node = getattr(item, "node", item)
-        return Chunk(node.node_id, node.get_content(), node.metadata, node, node.embedding)
     raise TypeError(
         f"A {type(item).__name__} is not a chunk. Pass LangChain documents, LlamaIndex nodes, "
         'strings, or records such as {"id": "a", "text": "...", "metadata": {}}.'
@@ -91,13 +92,9 @@ def _from_record(record: Mapping[str, Any]) -> Chunk:
             f"A record has the keys {list(record)}. It needs 'text', and may have 'id', "
             "'metadata' and 'vector'. Put anything else inside 'metadata'."
         )
-    id_ = record.get("id")
-    return Chunk(
-        None if id_ is None or id_ == "" else str(id_),
-        record["text"],
-        record.get("metadata") or {},
-        vector=record.get("vector", record.get("embedding")),
-    )
+    id_ = None if record.get("id") in (None, "") else str(record["id"])
+    vector = record.get("vector", record.get("embedding"))
+    return Chunk(id_, record["text"], record.get("metadata") or {}, vector=vector)
 
 
 def revised(item: Any, chunk: Chunk) -> Any:
@@ -148,11 +145,8 @@ def searched_text(chunk: Chunk, search_metadata: Sequence[str]) -> str:
         with suppress(LookupError, ValueError):  # one bad template must not close a whole index
             text = _as_llama_index_embeds(node, shown, text)
     values = (look_up(chunk.metadata, key) for key in search_metadata if key not in shown)
-    lines = [
-        ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-        for value in values
-        if value not in (None, "", [])
-    ]
+    lists = (v if isinstance(v, list) else [v] for v in values if v not in (None, "", []))
+    lines = [", ".join(map(str, members)) for members in lists]
     return repaired("\n".join([*lines, text]))
 
 

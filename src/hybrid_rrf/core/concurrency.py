@@ -54,7 +54,8 @@ def start(work: Callable[[], T]) -> Future[T]:
     The standard executor does not fit: a hung leg would keep the interpreter from exiting, and
     a bounded pool deadlocks on nested retrievers.
     """
-    future, context = Future[T](), copy_context()
+    future: Future[T] = Future()
+    context = copy_context()
 
     def run() -> None:
         if future.set_running_or_notify_cancel():
@@ -166,7 +167,7 @@ def _run_until(timeout: float, tasks: Mapping[str, Task[T]]) -> dict[str, Any]:
 
 async def off_loop(work: Callable[[], T]) -> T:
     """Await blocking work."""
-    awaited = Future[None]()
+    awaited: Future[None] = Future()
     with holding(_caller, (asyncio.get_running_loop(), awaited)):
         job = start(work)
     try:

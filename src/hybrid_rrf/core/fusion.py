@@ -1,12 +1,12 @@
 """Weigh the legs and fuse their ranks: score = sum(weight / (c + rank)), with ties by id."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import product
 from math import fsum
 from typing import Any
 
+import numpy as np
 import regex
 
 from hybrid_rrf.core.legs import Ranking
@@ -40,50 +40,52 @@ class Fused:
 
 @dataclass(frozen=True)
 class Fusion:
-    """Ranked lists, each leg's vote for each of its ids, and each id's score."""
+    """Ranked lists, each one's vote for each of its ranks, and each id's score."""
 
     lists: Mapping[str, Ranking]
     weights: Mapping[str, float]
-    votes: Mapping[str, Mapping[str, float]]
+    votes: Mapping[str, Sequence[float]]
     scores: Mapping[str, float]
 
-    @cached_property
-    def order(self) -> list[str]:
-        """Every id, in fused order."""
-        return sorted(sorted(self.scores), key=self.scores.__getitem__, reverse=True)
+    def order(self, count: int | None = None) -> list[str]:
+        """The best ids, or all, in fused order."""
+        least = min(sorted(self.scores.values(), reverse=True)[:count], default=0)
+        high = sorted([(-score, id_) for id_, score in self.scores.items() if score >= least])
+        return [id_ for _, id_ in high[:count]]
 
     def top(self, count: int | None = None) -> list[Fused]:
         """The best ids, and how each one's score came about."""
-        ranked = enumerate(self.order[:count], 1)
-        best = {id_: Fused(id_, self.scores[id_], rank, {}) for rank, id_ in ranked}
+        best = [Fused(i, self.scores[i], rank, {}) for rank, i in enumerate(self.order(count), 1)]
         for name, listed in self.lists.items():
-            weight, votes = self.weights[name], self.votes[name]
-            for rank, id_ in enumerate(listed.ids, 1):
-                if id_ in best:
-                    vote = {"rank": rank, "weight": weight, "contribution": votes[id_]}
-                    best[id_].legs[name] = vote
-        return list(best.values())
+            weight, ranks = self.weights[name], dict(zip(listed.ids, itertools.count(1)))
+            for fused in best:
+                if rank := ranks.get(fused.id):
+                    vote = self.votes[name][rank - 1]
+                    fused.legs[name] = {"rank": rank, "weight": weight, "contribution": vote}
+        return best
 
 
 def fuse_lists(
     lists: Mapping[str, Ranking], weights: Mapping[str, float], c: float, method: str = "rrf"
 ) -> Fusion:
     """Add up each id's votes."""
-    votes, scores = {}, dict[str, float]()
+    votes, by_id, scores = {}, [], dict[str, float]()
     for name, listed in lists.items():
-        weight = weights[name]
         if method == "rrf":
-            votes[name] = {id_: weight / (c + rank) for rank, id_ in enumerate(listed.ids, 1)}
+            votes[name] = (weights[name] / (c + np.arange(1.0, len(listed.ids) + 1))).tolist()
         else:
             # The opt-in alternative: scores stretched so that the worst is 0 and the best 1.
             raw = raw_scores(name, listed, 'method="minmax"')
             low, high = min(raw, default=0), max(raw, default=0)
-            stretched = (weight * ((s - low) / (high - low) if high > low else 1) for s in raw)
-            votes[name] = dict(zip(listed.ids, stretched, strict=True))
-        shared = scores.keys() & votes[name].keys()
-        scores |= votes[name]
-        for id_ in shared:  # plain addition of three floats would depend on the order of the legs
-            scores[id_] = fsum([leg.get(id_, 0) for leg in votes.values()])
+            votes[name] = [
+                weights[name] * ((s - low) / (high - low) if high > low else 1) for s in raw
+            ]
+        by_id.append(dict(zip(listed.ids, votes[name], strict=True)))
+        shared = {id_: scores[id_] + by_id[-1][id_] for id_ in scores.keys() & by_id[-1].keys()}
+        if len(by_id) > 2:  # plain addition of three floats would depend on the order of the legs
+            shared = {id_: fsum([leg.get(id_, 0) for leg in by_id]) for id_ in shared}
+        scores |= by_id[-1]
+        scores |= shared
     return Fusion(lists, weights, votes, scores)
 
 
@@ -146,7 +148,7 @@ def auto_weights(query: str, lists: Mapping[str, Ranking]) -> tuple[dict[str, fl
     latin = query.isascii() or not _NOT_LATIN.search(query)  # which most embedding models read
     keywords = [r for r in lists.values() if r.score_kind == "bm25" and r.scores]
     others = [r for r in lists.values() if r.score_kind != "bm25" and r.ids]
-    pairs = list(product(keywords, others))
+    pairs = list(itertools.product(keywords, others))
     blind = [other for bm25, other in pairs if _misses_keywords(other, bm25, latin)]
     blind += [bm25 for bm25, other in pairs if latin and _misses_meaning(bm25, other)]
     weights, notes = {}, []

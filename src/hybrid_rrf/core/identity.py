@@ -192,20 +192,14 @@ def _digests(chunk: Chunk, keys: PlaceKeys) -> tuple[str, str]:
         return content, digest(content, owner)
     # With no source, only the metadata tells equal texts apart. Permissions are left out, or
     # narrowing them would make a second chunk and leave the first one open to all.
-    labels = {
-        key: value
-        for key, value in other_metadata(chunk, keys).items()
-        if not (is_volatile(key) or _PERMISSION.search(str(key)))
-    }
+    other = other_metadata(chunk, keys).items()
+    labels = {key: v for key, v in other if not (is_volatile(key) or _PERMISSION.search(str(key)))}
     content = digest(text, place, labels | owner)
     return content, digest(content)
 
 
 def _first(fields: Metadata, keys: tuple[str, ...]) -> Any:
-    for key in keys:
-        if (value := fields.get(key)) is not None:
-            return value
-    return None
+    return next((value for value in map(fields.get, keys) if value is not None), None)
 
 
 def _canonical(value: Any) -> Any:

@@ -141,6 +141,7 @@ class Leg:
     name = "leg"
     owner: object = None  # the user's object that the leg calls, by which a hung one is known
     alters_hits = False  # whether it returns anything but what its `parts` found
+    may_wait = True  # whether it may wait for a server or a model, so that a batch gains by threads
 
     def search(self, request: Request) -> Ranking:
         """Return at least `request.depth` eligible hits if there are that many.
@@ -173,7 +174,7 @@ class Leg:
         return chain(*scans) if scans and None not in scans else None
 
     def runs_inline(self) -> bool:
-        """Whether a thread would cost a search more than it gains. If so, it never waits."""
+        """Whether a thread would cost a search more than it gains."""
         return False
 
     def for_batch(self, queries: Sequence[str]) -> "Leg":

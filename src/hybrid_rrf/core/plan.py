@@ -120,6 +120,8 @@ def scope_of(plan: Plan, call_filter: Any = None) -> Scope:
     common = all_of(plan.filter, parse_filter(call_filter))
     shared = plan.options.share_filters
     carried = {name: leg.own_filters() if shared else () for name, leg in plan.legs.items()}
+    if not any(carried.values()):
+        return Scope(common, dict.fromkeys(carried, common), dict.fromkeys(carried, ()))
     readable = {name: where for name, own in carried.items() if (where := written_filter(own))}
     if len(set(readable.values())) > 1:
         raise FilterError(f"The legs {list(readable)} carry different filters. {_REMEDY}")

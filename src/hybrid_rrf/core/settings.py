@@ -16,7 +16,7 @@ from hybrid_rrf.errors import expect
 DEFAULT_C = 60
 DEFAULT_DEPTH = 100
 MAX_DEPTH = 1_000_000
-METHODS = ("rrf", "minmax")
+_COUNT = f"a whole number from 1 to {MAX_DEPTH:,}"
 RERANK = "rerank"  # the name under which a reranker votes
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class Settings(FusionOptions):
         for depth in [self.depth] if isinstance(self.depth, Real) else _values("depth", self.depth):
             check_count("depth", depth)
         expect("c", c, "a positive number, such as 60", c is None or (is_number(c) and c > 0))
-        expect("method", self.method, f"one of {METHODS}", self.method in METHODS)
+        expect("method", self.method, '"rrf" or "minmax"', self.method in ("rrf", "minmax"))
         expect("rerank_weight", vote, "a number from 0", is_number(vote) and vote >= 0)
         for weight in () if self.auto else _values("weights", self.weights):
             expect("weights", weight, "finite and not negative", is_number(weight) and weight >= 0)
@@ -114,8 +114,8 @@ def is_number(value: Any) -> bool:
 
 def check_count(name: str, value: Any) -> None:
     """Refuse anything but a whole number of hits."""
-    is_count = isinstance(value, Integral) and is_number(value) and 0 < int(value) <= MAX_DEPTH
-    expect(name, value, f"a whole number from 1 to {MAX_DEPTH:,}", is_count)
+    is_whole = type(value) is int or (isinstance(value, Integral) and is_number(value))
+    expect(name, value, _COUNT, is_whole and 0 < value <= MAX_DEPTH)
 
 
 def _values(setting: str, given: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -48,13 +49,9 @@ class Scores:
         self.lists = {system: [run.lists[system] for run in runs] for system in systems}
         self.judge = Judge([run.grades for run in runs], k)
         self.per_query = {name: self.judge.all(lists) for name, lists in self.lists.items()}
-        self.scores = {
-            kind: {
-                name: {metric: float(values[at].mean()) for metric, values in metrics.items()}
-                for name, metrics in self.per_query.items()
-            }
-            for kind, at in self.types.items()
-        }
+        self.scores: dict[str, dict[str, dict[str, float]]] = {kind: {} for kind in self.types}
+        for (kind, at), (name, metrics) in product(self.types.items(), self.per_query.items()):
+            self.scores[kind][name] = {metric: float(v[at].mean()) for metric, v in metrics.items()}
         self.latency = self._latency(self.types[ALL])
         self.regressions = self._regressions()
         self.misses = list(self._misses())
@@ -68,8 +65,8 @@ class Scores:
         fusion = run.result.fusion
         if system == BEFORE_RERANK:
             legs = {name: listed for name, listed in fusion.lists.items() if name != RERANK}
-            return self.plan.fuse(run.result.query, legs)[0].order
-        return fusion.order if system == FUSED else run.result.legs.get(system, [])
+            return self.plan.fuse(run.result.query, legs)[0].order()
+        return fusion.order() if system == FUSED else run.result.legs.get(system, [])
 
     def _latency(self, at: Iterable[int]) -> dict[str, dict[str, float]]:
         seconds, latency = [self.runs[i].result.seconds for i in at], {}

@@ -40,20 +40,12 @@ class Tuning:
 
     def to_dict(self) -> dict[str, Any]:
         """The outcome as JSON's types."""
-        scores = {
-            kind: {
-                "current": now,
-                "cross_validated": now + self.gains[kind].mean,
-                "gain": asdict(self.gains[kind]),
-            }
-            for kind, now in self.current.items()
-        }
-        return {
-            "settings": self.settings.to_dict(),
-            "changed": self.changed,
-            "reason": self.reason,
-            "ndcg": scores,
-        }
+        scores = {}
+        for kind, gain in self.gains.items():
+            now, later = self.current[kind], self.current[kind] + gain.mean
+            scores[kind] = {"current": now, "cross_validated": later, "gain": asdict(gain)}
+        outcome = {"changed": self.changed, "reason": self.reason, "ndcg": scores}
+        return {"settings": self.settings.to_dict(), **outcome}
 
     def __repr__(self) -> str:
         rows = [
@@ -133,7 +125,7 @@ def _ndcg(report: Report, settings: Settings) -> Array:
             name: listed.first(max(plan.depths.get(name, settings.rerank_depth), report.k))
             for name, listed in run.result.fusion.lists.items()
         }
-        lists.append(run.as_labels(plan.fuse(run.result.query, cut)[0].order[: report.k]))
+        lists.append(run.as_labels(plan.fuse(run.result.query, cut)[0].order(report.k)))
     return report.judge.ndcg(lists)
 
 

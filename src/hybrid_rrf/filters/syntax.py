@@ -4,24 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from hybrid_rrf.errors import FilterError
-from hybrid_rrf.filters.tree import (
-    COMPARISONS,
-    EVERYTHING,
-    NOTHING,
-    Condition,
-    Filter,
-    Group,
-    Not,
-    Typed,
-    group,
-    typed,
-)
+from hybrid_rrf.filters import tree
+from hybrid_rrf.filters.tree import Condition, Filter, Group, Not, Typed
 
 MAX_NESTING = 32
 MAX_CONDITIONS = 10_000
 MAX_VALUES = 1_000_000
 
-_OPERATORS = ("$eq", "$ne", *COMPARISONS, "$in", "$nin", "$contains", "$exists")
+_OPERATORS = ("$eq", "$ne", *tree.COMPARISONS, "$in", "$nin", "$contains", "$exists")
 _LLAMA_COMPARISONS = {
     "==": "$eq",
     "!=": "$ne",
@@ -40,7 +30,7 @@ def parse_filter(source: Any) -> Filter | None:
     if source is None or isinstance(source, Condition | Not | Group):
         return source
     parsed = _Parser().read(source, 1)
-    return None if parsed == EVERYTHING else parsed
+    return None if parsed == tree.EVERYTHING else parsed
 
 
 class _Parser:
@@ -53,7 +43,7 @@ class _Parser:
             raise FilterError(f"The filter nests more than {MAX_NESTING} levels deep. Flatten it.")
         if not isinstance(source, Mapping):
             return self.llama_index(source, level)
-        return group(True, [self.entry(key, value, level) for key, value in source.items()])
+        return tree.group(True, [self.entry(key, value, level) for key, value in source.items()])
 
     def entry(self, key: Any, value: Any, level: int) -> Filter:
         if not isinstance(key, str):
@@ -61,7 +51,7 @@ class _Parser:
         if key in ("$and", "$or"):
             if not isinstance(value, list | tuple):
                 raise FilterError(f"{key} takes a list of filters, not {value!r:.80}.")
-            return group(key == "$and", [self.read(part, level + 1) for part in value])
+            return tree.group(key == "$and", [self.read(part, level + 1) for part in value])
         if key == "$not":
             return Not(self.read(value, level + 1))
         if key.startswith("$"):
@@ -72,7 +62,7 @@ class _Parser:
         tests = value if isinstance(value, Mapping) else {"$eq": value}
         if not tests:
             raise FilterError(f"The condition on {key!r} is empty. Give a value or an operator.")
-        return group(True, [self.test(key, op, operand, level) for op, operand in tests.items()])
+        return tree.group(True, [self.test(key, op, given, level) for op, given in tests.items()])
 
     def test(self, key: str, op: str, operand: Any, level: int) -> Filter:
         self.count(conditions=1)
@@ -86,7 +76,7 @@ class _Parser:
             if not isinstance(operand, bool):
                 raise FilterError(f"$exists on {key!r} takes True or False, not {operand!r:.80}.")
             return Condition(key, op) if operand else Not(Condition(key, op))
-        if op == "$contains" or op in COMPARISONS:
+        if op == "$contains" or op in tree.COMPARISONS:
             value = _operand(key, op, operand)
             if op != "$contains" and value[0] == "boolean":
                 raise FilterError(f"{op} on {key!r} cannot order True and False. Use $eq.")
@@ -96,7 +86,7 @@ class _Parser:
             raise FilterError(f"{op} on {key!r} takes a list, not {operand!r:.80}.")
         self.count(values=len(values))
         operands = frozenset(_operand(key, op, value) for value in values)
-        member = Condition(key, "$in", operands) if operands else NOTHING
+        member = Condition(key, "$in", operands) if operands else tree.NOTHING
         return member if op in ("$eq", "$in") else Not(member)
 
     def llama_index(self, source: Any, level: int) -> Filter:
@@ -104,8 +94,8 @@ class _Parser:
             condition = getattr(source.condition, "value", "and")
             parts = [self.read(part, level + 1) for part in source.filters]
             if condition == "not":
-                return Not(group(False, parts)) if parts else EVERYTHING
-            return group(condition == "and", parts)
+                return Not(tree.group(False, parts)) if parts else tree.EVERYTHING
+            return tree.group(condition == "and", parts)
         if not (hasattr(source, "operator") and hasattr(source, "key")):
             raise FilterError(
                 'A filter is a dictionary such as {"team": "red"} or LlamaIndex\'s '
@@ -117,13 +107,13 @@ class _Parser:
         if name == "is_empty":
             return Condition(key, "$is_empty")
         if name in _LLAMA_TEXT_MATCHES and isinstance(value, str):
-            return Condition(key, _LLAMA_TEXT_MATCHES[name], typed(value))
+            return Condition(key, _LLAMA_TEXT_MATCHES[name], tree.typed(value))
         if name in ("contains", "any", "all"):
             values = value if name != "contains" and isinstance(value, list) else [value]
             self.count(conditions=len(values))
             if name == "all" and not values:
                 return Condition(key, "$exists")
-            return group(name == "all", [_holds(key, _operand(key, name, v)) for v in values])
+            return tree.group(name == "all", [_holds(key, _operand(key, name, v)) for v in values])
         raise FilterError(f"The filter operator {name!r} on {key!r} cannot take {value!r:.80}.")
 
     def count(self, conditions: int = 0, values: int = 0) -> None:
@@ -137,7 +127,7 @@ class _Parser:
 
 
 def _operand(key: str, op: str, operand: Any) -> Typed:
-    kind, value = typed(operand)
+    kind, value = tree.typed(operand)
     if kind == "missing":
         raise FilterError(
             f"The filter compares {key!r} with None, which could let every chunk through. "
@@ -154,4 +144,4 @@ def _operand(key: str, op: str, operand: Any) -> Typed:
 def _holds(key: str, value: Typed) -> Filter:
     """LlamaIndex's `contains` is Python's `in`: a member of a list, or a part of a string."""
     ops = ["$contains", "$substring"] if value[0] == "string" else ["$contains"]
-    return group(False, [Condition(key, op, value) for op in ops])
+    return tree.group(False, [Condition(key, op, value) for op in ops])

@@ -252,7 +252,7 @@ class HybridIndex:
 
         self._store, self._semantic, self.settings = store, semantic, settings
         self._former_ids = FormerIds(store, settings.place_keys)
-        self.legs: dict[str, Leg] = {"lexical": LexicalLeg(store)}
+        self.legs: dict[str, Leg] = {"lexical": LexicalLeg(store, may_wait=not store.in_memory)}
         if semantic:
             self.legs["semantic"] = semantic
         self.plan = Plan(self.legs, Options(place_keys=settings.place_keys))
@@ -287,12 +287,9 @@ class HybridIndex:
 
 
 def _narrowing(source: Any, name: str) -> Filter:
-    where = parse_filter(source)
-    if where is None:
-        raise FilterError(
-            f"An empty filter would make {name} remove every chunk. Give a condition."
-        )
-    return where
+    if where := parse_filter(source):
+        return where
+    raise FilterError(f"An empty filter would make {name} remove every chunk. Give a condition.")
 
 
 def _listed(ids: Iterable[str] | None) -> list[str] | None:

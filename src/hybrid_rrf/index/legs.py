@@ -1,18 +1,23 @@
 """An index's two legs. They are the same for every store."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import once
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
 from hybrid_rrf.core.legs import Leg, Ranking, Request
+from hybrid_rrf.errors import StoreError
 from hybrid_rrf.index.embedding.embedder import Embedder
 from hybrid_rrf.index.model_check import ModelCheck
 from hybrid_rrf.index.protocol import Store, View
+from hybrid_rrf.index.stores.memory.snapshot import Snapshot
 from hybrid_rrf.utils.arrays import Array
+
+_WORTH_A_THREAD = 10_000  # chunks
 
 
 @dataclass(eq=False, repr=False)
@@ -20,6 +25,7 @@ class IndexLeg(Leg):
     """A leg over a store."""
 
     store: Store
+    may_wait: bool = field(default=True, kw_only=True)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # a copy of a retriever searches the same index
@@ -44,7 +50,11 @@ class LexicalLeg(IndexLeg):
         return self._view().lexical(request)
 
     def runs_inline(self) -> bool:
-        return self.store.in_memory
+        """On a large index, a thread lets BM25 run while the vectors are scanned."""
+        with suppress(StoreError):  # the search then meets the error, and reports it
+            # Taking the view now also spares the two threads a race for it.
+            return not self.may_wait and cast("Snapshot", self._view()).count < _WORTH_A_THREAD
+        return True
 
     def refresh(self) -> None:
         self.store.refresh()
@@ -66,13 +76,11 @@ class SemanticLeg(IndexLeg):
         vector = once((self, request.query), lambda: request.vector(self.embed))
         return self._view().semantic(vector, request)
 
-    def runs_inline(self) -> bool:
-        return self.store.in_memory and bool(self.embedded)
-
     def for_batch(self, queries: Sequence[str]) -> Leg:
         self.model_check.check_stored()
         vectors = self.embedder.queries(queries)
-        return replace(self, embedded=dict(zip(queries, vectors, strict=True))) if vectors else self
+        embedded = dict(zip(queries, vectors or (), strict=False))
+        return replace(self, embedded=embedded, may_wait=not (embedded and self.store.in_memory))
 
     def embed(self, text: str) -> Array:
         """A query's vector, by the model that made the store's."""

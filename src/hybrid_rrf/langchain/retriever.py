@@ -100,7 +100,10 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
 
     def batch(self, inputs: list[str], config: Any = None, **kwargs: Any) -> list[Documents]:
         batch, configs = self._for_batch(inputs, config)
-        return super(HybridRRFRetriever, batch).batch(inputs, configs, **kwargs)
+        run = super(HybridRRFRetriever, batch).batch
+        if configs and configs[0]["max_concurrency"] == 1:  # LangChain would still use a thread
+            return [run([q], its, **kwargs)[0] for q, its in zip(inputs, configs, strict=True)]
+        return run(inputs, configs, **kwargs)
 
     async def abatch(self, inputs: list[str], config: Any = None, **kwargs: Any) -> list[Documents]:
         batch, configs = await off_loop(partial(self._for_batch, inputs, config))
@@ -170,7 +173,7 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
             batch = self.model_copy(update={"retrievers": legs})
             batch._adapted = AdaptedLegs()
         # If nothing waits, a second thread would only fight the first for the GIL.
-        waits = plan.reranks or not all(leg.runs_inline() for leg in legs.values())
+        waits = plan.reranks or any(leg.may_wait for leg in legs.values())
         limit = RunnableConfig(max_concurrency=MOST_SEARCHES if waits else 1)
         return batch, [limit | one for one in get_config_list(config, len(queries))]
 

@@ -102,9 +102,8 @@ def choose_embedder(
         if stored and stored.model and not stored.model.startswith(LOCAL_PREFIX):
             raise other_model(stored, DEFAULT_MODEL)
         embedding = embedding and embedding.removeprefix(LOCAL_PREFIX)
-    if embedding is None:
-        return None
-    return replace(to_embedder(embedding), search_metadata=search_metadata)
+    embedder = None if embedding is None else to_embedder(embedding)
+    return embedder and replace(embedder, search_metadata=search_metadata)
 
 
 def other_model(stored: IndexSettings, model: str) -> ValueError:

@@ -217,6 +217,7 @@ class Snapshot:
     def _ranking(self, rows: Array, scores: Array, depth: int, kind: str) -> Ranking:
         """The best rows, with ties by id so that the order of writes cannot show."""
         best = leaders(scores, depth)
+        best = best[np.argsort(-scores[best])]  # which leaves Python only the ties to sort
         ids, kept = self.table.ids_of(rows[best].tolist()), scores[best].tolist()
         return Ranking.by_score(ids, kept, kind, source=self.fetch, filtered=True).first(depth)
 

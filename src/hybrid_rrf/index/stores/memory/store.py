@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from weakref import WeakSet
 
 from hybrid_rrf.core.chunks import Chunk
@@ -71,11 +71,9 @@ class MemoryStore(Store):
     def _apply(self, rows: list[Row], removed: list[str]) -> None:
         self._snapshot = self._snapshot.changed(rows, len(rows), removed)
 
-    @contextmanager
-    def _idle(self) -> Iterator[None]:
+    def _idle(self) -> AbstractContextManager[object]:
         """A time in which no change is half made."""
-        with self._write_lock:
-            yield
+        return self._write_lock
 
 
 # A fork copies locks and half-made changes, but not the threads behind them. So it waits for both.

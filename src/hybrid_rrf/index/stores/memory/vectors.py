@@ -16,7 +16,7 @@ from hybrid_rrf.utils.arrays import Array, unit
 EXACT_UP_TO = sys.maxsize if sys.platform == "darwin" else 10_000
 _UNCODED_ROWS = 1024  # new rows are searched exactly until there are this many
 _SAMPLE, _RETRAINING_GROWTH, _PAGE = 1000, 1.25, 4096
-_SHORTLIST = 8  # times the depth
+_SHORTLIST = 6  # times the depth
 _SMALL_SHARE, _USES_THAT_PAY = 0.25, 5  # such an index costs about as much as five scans
 
 

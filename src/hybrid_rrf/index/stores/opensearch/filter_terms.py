@@ -11,16 +11,8 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from hybrid_rrf.core.chunks import Metadata
-from hybrid_rrf.filters.tree import (
-    COMPARISONS,
-    Condition,
-    Filter,
-    Not,
-    Typed,
-    instant,
-    look_up,
-    typed,
-)
+from hybrid_rrf.filters import tree
+from hybrid_rrf.filters.tree import Condition, Filter, Not, Typed
 from hybrid_rrf.utils.arrays import pages
 
 Json = dict[str, Any]
@@ -44,7 +36,7 @@ def terms_of(fields: Metadata) -> list[str]:
     """The terms by which filters find a chunk."""
     terms = []
     for key in dict.fromkeys(_paths(fields)):
-        kind, stored = value = typed(look_up(fields, key))
+        kind, stored = value = tree.typed(tree.look_up(fields, key))
         if kind != "missing":
             terms.append(_term(key, "kind", kind))
         if stored in ("", frozenset()):
@@ -104,11 +96,11 @@ def _condition(condition: Condition) -> Clause | None:
     if op in ("$in", "$contains"):
         equal = any_value(FIELD, [_term(key, *_forms(value)[-1]) for value in condition.operands])
         return equal if op == "$in" else join(True, [equal, _of_kind(key, "list")])
-    if op in COMPARISONS:
+    if op in tree.COMPARISONS:
         kind, value = condition.operand
         bounds = [(kind, value)]
         if kind == "string":  # two timestamps compare as instants, and all other strings as text
-            moment = instant(condition.operand)
+            moment = tree.instant(condition.operand)
             bounds.append(("time", value) if moment is None else ("instant", moment))
         fits = len(_sortable(value)) <= _MAX_BYTES
         return join(False, [_range(key, op, *bound) for bound in bounds]) if fits else None
@@ -138,7 +130,7 @@ def _paths(fields: Mapping[str, Any], start: str = "") -> Iterator[str]:
 
 def _forms(value: Typed) -> list[Typed]:
     """The forms under which a value is indexed. The last one decides equality."""
-    if (moment := instant(value)) is not None:
+    if (moment := tree.instant(value)) is not None:
         return [("time", value[1]), ("instant", moment)]
     is_scalar = value[0] in ("string", "number", "boolean") and value[1] == value[1]  # not NaN
     return [value] if is_scalar else []

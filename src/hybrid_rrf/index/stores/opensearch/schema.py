@@ -135,15 +135,12 @@ def stale_query(signature: str) -> Json:
     return {"bool": {"must_not": {"term": {"derived.signature": signature}}}}
 
 
-def term_query(term: str, boost: int = 1) -> Json:
-    """A term is matched as it is, so a query's text is never syntax."""
-    field = "derived.marks" if term[0] in MARKS else "derived.terms"
-    return {"term": {field: {"value": term, "boost": boost}}}
-
-
 def lexical_query(terms: Sequence[str], eligible: Json) -> Json:
     """BM25 over the chunks that share a term with the query."""
-    should = [term_query(*counted) for counted in Counter(terms).most_common(MAX_QUERY_TERMS)]
+    should = []
+    for term, count in Counter(terms).most_common(MAX_QUERY_TERMS):
+        field = "derived.marks" if term[0] in MARKS else "derived.terms"
+        should.append({"term": {field: {"value": term, "boost": count}}})  # so it is never syntax
     return {"bool": {"should": should, "minimum_should_match": 1, "filter": eligible}}
 
 
