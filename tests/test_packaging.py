@@ -64,3 +64,32 @@ retriever = HybridRRFRetriever(retrievers=[Shelf(["pump", "pump seal", "fan"])])
 print(retriever.search("pump", filter={"length": {"$gt": 4}}).legs)
 """
     assert run(program, PYTHONPATH=str(tmp_path)) == "{'Shelf': ['pump seal']}"
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        "index.search",
+        "index.as_retriever().invoke",
+        "index.as_llama_index_retriever().retrieve",
+    ],
+)
+def test_a_search_on_an_index_passes_through_at_most_25_files(search, tmp_path):
+    program = f"""
+import sys, threading, numpy, hybrid_rrf
+files = set()
+def note(frame, event, _):
+    if event == "call" and frame.f_code.co_filename.startswith(hybrid_rrf.__path__[0]):
+        files.add(frame.f_code.co_filename)
+threading.setprofile(note)
+index = hybrid_rrf.HybridIndex({str(tmp_path)!r}, check_model=False)
+vectors = enumerate(numpy.random.default_rng(0).normal(size=(10_500, 384)))
+index.upsert({{"text": f"seal K-{{n}}", "vector": vector}} for n, vector in vectors)
+search = {search}
+search("pump")
+files.clear()
+sys.setprofile(note)
+search("why does seal K-7 drip")
+print(len(files))
+"""
+    assert 10 < int(run(program)) <= 25

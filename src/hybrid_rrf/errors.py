@@ -36,12 +36,6 @@ class BulkError(StoreError):
         self.failures = failures
 
 
-def expect(name: str, value: object, expected: str, is_valid: bool) -> None:
-    """Refuse a bad argument, and say what it must be."""
-    if not is_valid:
-        raise ValueError(f"{name} must be {expected}, not {value!r}.")
-
-
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or fail with the install command."""
     try:

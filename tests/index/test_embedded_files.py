@@ -199,9 +199,9 @@ def test_a_reader_catches_up_when_the_list_of_removals_was_cut(tmp_path, monkeyp
     assert ids(reader) == ["c"]
 
 
-@pytest.fixture
-def released(tmp_path):
-    return shutil.copytree(RELEASED / "index", tmp_path / "released")
+@pytest.fixture(params=["95ec2b6", "242b568"])
+def released(request, tmp_path):
+    return shutil.copytree(RELEASED / request.param, tmp_path / "released")
 
 
 def test_a_released_index_opens_whole_and_ranks_as_a_new_one(released):

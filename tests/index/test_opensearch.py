@@ -233,10 +233,14 @@ def test_replacing_spares_a_chunk_that_changes_hands_meanwhile(open_index):
     assert ids(index) == ["a", "b", "e"]
 
 
+FORMAT_1, FORMAT_2 = "95ec2b6", "242b568"
+
+
 @pytest.fixture
-def replay(opensearch, cluster_name):
-    """Writes an index as commit 95ec2b6 did. Calling it writes that release's chunks again."""
-    recording = Path(__file__).with_name("opensearch_format_1") / "requests.json"
+def replay(request, opensearch, cluster_name):
+    """Writes an index as a released commit did. Calling it writes that release's chunks again."""
+    commit = getattr(request, "param", FORMAT_1)
+    recording = Path(__file__).with_name("released_opensearch") / f"{commit}.json"
     requests = json.loads(recording.read_text())
 
     def replay(requests=requests[-1:]):
@@ -263,11 +267,32 @@ def assert_whole(index):
         assert index.search(query).legs == embedded.search(query).legs
 
 
-def test_an_index_of_format_1_opens_whole(replay, open_index):
+@pytest.mark.parametrize("replay", [FORMAT_1, FORMAT_2], indirect=True)
+def test_a_released_index_opens_whole(replay, open_index):
     index = open_index()
     assert_whole(index)
     replay()  # a program of that release is still writing
     assert_whole(index)
+
+
+@pytest.mark.parametrize("replay", [FORMAT_2], indirect=True)
+def test_a_released_index_of_this_format_is_read_as_it_is(
+    replay, open_index, opensearch, cluster_name
+):
+    opensearch.indices.put_settings(index=cluster_name, body={"blocks.write": True})
+    assert_whole(open_index())
+
+
+@pytest.mark.parametrize("replay", [FORMAT_1, FORMAT_2], indirect=True)
+def test_a_released_index_can_be_reindexed_into_a_new_one(replay, opensearch, cluster_name):
+    target = f"{cluster_name}-copy"
+    try:
+        copy = HybridIndex.from_opensearch(opensearch, target, word_vectors)
+        body = {"source": {"index": cluster_name}, "dest": {"index": target}}
+        assert not opensearch.reindex(body=body, refresh=True)["failures"]
+        assert_whole(copy)
+    finally:
+        opensearch.indices.delete(index=target)
 
 
 def test_an_index_of_format_1_that_lost_its_terms(replay, open_index, opensearch, cluster_name):

@@ -11,8 +11,8 @@ from hybrid_rrf.core.fusion import AUTO_C, Fusion, auto_weights, fuse_lists
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys, as_place_keys
 from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Restriction, StoreFilter
 from hybrid_rrf.core.pairing import IdKey
-from hybrid_rrf.core.settings import RERANK, FusionOptions, Settings, by_leg, is_number
-from hybrid_rrf.errors import FilterError, expect
+from hybrid_rrf.core.settings import RERANK, FusionOptions, Settings, by_leg, expect, is_number
+from hybrid_rrf.errors import FilterError
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import Filter, all_of, passes, pins
 
@@ -48,7 +48,8 @@ class Plan:
 
     def __init__(self, legs: Mapping[str, Leg], options: Options) -> None:
         _check(legs, options)
-        self.legs, self.options, self.keys = legs, options, as_place_keys(options.place_keys)
+        self.legs, self.options, keys = legs, options, options.place_keys
+        self.keys = keys if isinstance(keys, PlaceKeys) else as_place_keys(keys)
         self.settings = given = Settings(**{n: getattr(options, n) for n in settings.SETTING_NAMES})
         self.weights = given.leg_weights(names := list(legs))
         self.active = {name: leg for name, leg in legs.items() if self.weights[name]}

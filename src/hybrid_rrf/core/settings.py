@@ -11,8 +11,6 @@ from typing import Any, Literal, TypeVar
 
 import tomli_w
 
-from hybrid_rrf.errors import expect
-
 DEFAULT_C = 60
 DEFAULT_DEPTH = 100
 MAX_DEPTH = 1_000_000
@@ -105,6 +103,12 @@ def unpack_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(settings, Settings | None):
         settings = Settings.load(settings)
     return settings.to_dict() | explicit if settings else explicit
+
+
+def expect(name: str, value: object, expected: str, is_valid: bool) -> None:
+    """Refuse a bad argument, and say what it must be."""
+    if not is_valid:
+        raise ValueError(f"{name} must be {expected}, not {value!r}.")
 
 
 def is_number(value: Any) -> bool:

@@ -7,8 +7,7 @@ from typing import Protocol
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys, as_place_keys
 from hybrid_rrf.core.legs import Ranking, Request
-from hybrid_rrf.core.settings import is_number
-from hybrid_rrf.errors import expect
+from hybrid_rrf.core.settings import expect, is_number
 from hybrid_rrf.filters.tree import Filter
 from hybrid_rrf.lexical.analysis import Analyzer
 from hybrid_rrf.utils.arrays import Array

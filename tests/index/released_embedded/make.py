@@ -1,7 +1,8 @@
-"""Write the index beside this file with release 0.1 (commit 95ec2b6) on the path: make.py FOLDER"""
+"""Write an index as a released commit does, with its `src` on the path: make.py COMMIT"""
 
 import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 from llama_index.core.schema import NodeRelationship, RelatedNodeInfo, TextNode
@@ -30,5 +31,5 @@ def fill(index):
 
 
 if __name__ == "__main__":
-    with HybridIndex(sys.argv[1], hashed, k1=1.5) as written:
+    with HybridIndex(Path(__file__).with_name(sys.argv[1]), hashed, k1=1.5) as written:
         fill(written)

@@ -19,8 +19,8 @@ from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import ForkSafeLock, start
 from hybrid_rrf.core.legs import Ranking, Remote, Request
 from hybrid_rrf.core.nodes import node_fields
-from hybrid_rrf.core.settings import is_number
-from hybrid_rrf.errors import StoreError, expect
+from hybrid_rrf.core.settings import expect, is_number
+from hybrid_rrf.errors import StoreError
 from hybrid_rrf.filters.tree import NOTHING, Filter, passes, typed
 from hybrid_rrf.index.protocol import IndexSettings, Replacing, Store
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot

@@ -1,6 +1,6 @@
-"""Record the requests by which commit 95ec2b6 writes an index: record.py URL
+"""Record the requests by which a released commit writes an index: record.py URL COMMIT
 
-Run it with that commit's `src` and `tests` folders as PYTHONPATH. It rewrites requests.json.
+Run it with that commit's `src` and `tests` folders as PYTHONPATH. It rewrites COMMIT.json.
 """
 
 import json
@@ -40,4 +40,6 @@ if __name__ == "__main__":
     client = OpenSearch(sys.argv[1], transport_class=Recording, timeout=90)
     HybridIndex.from_opensearch(client, name, word_vectors, shards=2).upsert([*CHUNKS, NODE])
     client.indices.delete(index=name)
-    Path(__file__).with_name("requests.json").write_text(json.dumps(requests, indent=1) + "\n")
+    Path(__file__).with_name(f"{sys.argv[2]}.json").write_text(
+        json.dumps(requests, indent=1) + "\n"
+    )
