@@ -25,7 +25,8 @@ from hybrid_rrf.filters.tree import all_of, passes, verdict
 from hybrid_rrf.index.hybrid_index import HybridIndex
 
 T = TypeVar("T")
-MOST_SEARCHES = 16  # that use one leg at once, in a batch or on one event loop
+# How many async searches use one leg at once. Those that only compute would just slow each other.
+MOST_WAITING, MOST_COMPUTING = 64, 8
 _turns = WeakValueDictionary[Hashable, Semaphore]()
 _has_turn = ContextVar("within an async search", default=False)
 _read_options = attrgetter(*OPTION_NAMES)
@@ -118,14 +119,14 @@ class HybridRetriever(Options):
 
         Each leg has its own turns, so one that hangs does not hold up other retrievers.
         """
-        owners = {leg.owner_id for leg in self._adapted.of(self.retrievers).values()}
-        if self.rerank is not None:
-            owners.add(Reranker(self.rerank).owner_id)
+        used: list[Any] = [*self._adapted.of(self.retrievers).values()]
+        used += [] if self.rerank is None else [Reranker(self.rerank)]
+        limit = MOST_WAITING if any(one.may_wait for one in used) else MOST_COMPUTING
         async with AsyncExitStack() as turns:
             # One order for all rules out a deadlock. A search within another shares its turns.
-            for owner in () if _has_turn.get() else sorted(owners):
-                key = get_running_loop(), owner
-                await turns.enter_async_context(_turns.setdefault(key, Semaphore(MOST_SEARCHES)))
+            for owner in () if _has_turn.get() else sorted({one.owner_id for one in used}):
+                key = get_running_loop(), owner, limit
+                await turns.enter_async_context(_turns.setdefault(key, Semaphore(limit)))
             with holding(_has_turn, True):
                 yield
 

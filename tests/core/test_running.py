@@ -18,7 +18,7 @@ from support import Fixed, WordEmbeddings, fixed, fused, ids, notes
 
 from hybrid_rrf import HybridRRFRetriever, LegError, llama_index
 from hybrid_rrf.adapters import as_leg
-from hybrid_rrf.retriever import MOST_SEARCHES
+from hybrid_rrf.retriever import MOST_COMPUTING, MOST_WAITING
 
 pytestmark = pytest.mark.usefixtures("no_garbage_collection")
 
@@ -241,8 +241,8 @@ every_async_call = pytest.mark.parametrize("make", ASYNC_CALLS.values(), ids=ASY
 
 @every_async_call
 async def test_calls_that_wait_all_overlap(make):
-    call = make([fixed("a", before=threading.Barrier(MOST_SEARCHES, timeout=60).wait)])
-    assert all(await asyncio.gather(*(call("q") for _ in range(4 * MOST_SEARCHES))))
+    call = make([fixed("a", before=threading.Barrier(MOST_WAITING, timeout=60).wait)])
+    assert all(await asyncio.gather(*(call("q") for _ in range(4 * MOST_WAITING))))
 
 
 @every_async_call
@@ -261,18 +261,36 @@ async def test_calls_take_turns_and_nested_ones_share_a_turn(make):
         return await inner.ainvoke(query)
 
     call = make([as_leg(outer)])
-    calls = [asyncio.create_task(call("q")) for _ in range(4 * MOST_SEARCHES)]
+    calls = [asyncio.create_task(call("q")) for _ in range(4 * MOST_WAITING)]
     await asyncio.sleep(0)
-    for cancelled in calls[2 * MOST_SEARCHES :]:  # while they wait, which must cost no turn
+    for cancelled in calls[2 * MOST_WAITING :]:  # while they wait, which must cost no turn
         cancelled.cancel()
-    assert all(await asyncio.wait_for(asyncio.gather(*calls[: 2 * MOST_SEARCHES], call("q")), 60))
-    assert max(most) <= MOST_SEARCHES
+    assert all(await asyncio.wait_for(asyncio.gather(*calls[: 2 * MOST_WAITING], call("q")), 60))
+    assert max(most) <= MOST_WAITING
+
+
+async def test_few_calls_that_only_compute_run_at_once():
+    running_now, most = [], []
+
+    def work(query, depth, filter):
+        running_now.append(1)
+        most.append(len(running_now))
+        time.sleep(0.02)
+        running_now.pop()
+        return ["a"]
+
+    leg = as_leg(work)
+    leg.may_wait = False
+    retriever = HybridRRFRetriever([leg])
+    assert all(await asyncio.gather(*(retriever.ainvoke("q") for _ in range(MOST_WAITING))))
+    assert max(most) <= MOST_COMPUTING
+    assert not any(leg.may_wait for leg in HybridIndex().legs.values())
 
 
 async def test_calls_that_hang_without_a_timeout_do_not_stop_others():
     release = threading.Event()
     stuck = HybridRRFRetriever([fixed("b", before=release.wait)])
-    calls = asyncio.gather(*(stuck.ainvoke("q") for _ in range(MOST_SEARCHES + 2)))
+    calls = asyncio.gather(*(stuck.ainvoke("q") for _ in range(MOST_WAITING + 2)))
     try:
         other = asyncio.create_task(HybridRRFRetriever([fixed("a")]).ainvoke("q"))
         assert ids(await asyncio.wait_for(other, 30)) == ["a"]
@@ -337,9 +355,9 @@ async def test_a_hung_reranker_holds_few_threads(hanging):
 
 
 async def test_blocking_runnables_do_not_queue_for_the_loops_own_threads():
-    meeting = threading.Barrier(2 * MOST_SEARCHES, timeout=30)
+    meeting = threading.Barrier(2 * MOST_WAITING, timeout=30)
     function = RunnableLambda(lambda query: [meeting.wait(), Document("a", id="a")][1:])
     chain = fixed("b", before=meeting.wait) | RunnableLambda(list)
     retriever = HybridRRFRetriever([function, chain])
-    answers = await asyncio.gather(*(retriever.ainvoke("q") for _ in range(MOST_SEARCHES)))
+    answers = await asyncio.gather(*(retriever.ainvoke("q") for _ in range(MOST_WAITING)))
     assert all(ids(hits) == ["a", "b"] for hits in answers)

@@ -1,6 +1,7 @@
 """BM25 retrievers, which we score from their own statistics so that the filter comes first."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from hybrid_rrf.core.chunks import Chunk, Metadata, to_chunk
 from hybrid_rrf.core.concurrency import ForkSafeLock
 from hybrid_rrf.core.fusion import holds_one_word
-from hybrid_rrf.core.legs import OpaqueFilter, Ranking, Remote, Request
+from hybrid_rrf.core.legs import OpaqueFilter, Ranking, Request
 from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS, from_flat
 from hybrid_rrf.core.recheck import BM25Leg
 from hybrid_rrf.filters.tree import Filter, keys_of
@@ -20,6 +21,7 @@ from hybrid_rrf.utils.arrays import Array, leaders
 from hybrid_rrf.utils.introspection import memo
 
 _inverting, _stemming = ForkSafeLock(), ForkSafeLock()
+_ranking = partial(Ranking.on_demand, score_kind="bm25", filtered=True)
 
 
 class RankBM25Leg(BM25Leg):
@@ -39,9 +41,9 @@ class RankBM25Leg(BM25Leg):
             raise ValueError("its documents no longer match its BM25 statistics; build it again")
         scores, matched = score(vectorizer, terms)
         rows = _best_rows(scores, matched, request, lambda row: documents[row].metadata)
-        ranking = _ranking(self, rows, [documents[row].id or "" for row in rows], scores)
-        ranking.one_word = holds_one_word(terms, vectorizer.doc_freqs[rows[0]] if rows else ())
-        return ranking
+        one_word = holds_one_word(terms, vectorizer.doc_freqs[rows[0]] if rows else ())
+        ids, best = [documents[row].id for row in rows], scores[rows].tolist()
+        return _ranking(ids, rows, self.chunk_at, best, one_word=one_word)
 
     def statistics(self) -> tuple[object, int]:
         return self.retriever.vectorizer, len(self.retriever.docs)
@@ -104,7 +106,7 @@ class LlamaBM25Leg(BM25Leg):
             weights = np.array(retriever.corpus_weight_mask)
             scores, matched = scores * weights, matched & (weights != 0)
         rows = _best_rows(scores, matched, request, self._field_reader(request.filter))
-        return _ranking(self, rows, list(map(self._id, rows)), scores)
+        return _ranking(list(map(self._id, rows)), rows, self.chunk_at, scores[rows].tolist())
 
     def own_filters(self) -> Sequence[OpaqueFilter]:
         if not self.retriever.corpus_weight_mask:
@@ -134,16 +136,6 @@ class LlamaBM25Leg(BM25Leg):
     def chunk_at(self, row: int) -> Chunk:
         flat = {key: value for key, value in self.retriever.corpus[row].items() if key != "node_id"}
         return from_flat(self._id(row), None, flat)
-
-
-def _ranking(leg: BM25Leg, rows: list[int], ids: list[str], scores: Array) -> Ranking:
-    """Hits whose chunks are read on demand, if their ids tell them apart."""
-    ranking = Ranking(ids, scores[rows].tolist(), "bm25", filtered=True)
-    if len(row_of := dict(zip(ids, rows, strict=True))) == len(rows) and all(ids):
-        ranking.source = Remote(lambda wanted: [leg.chunk_at(row_of[id_]) for id_ in wanted])
-    else:
-        ranking.hits = list(map(leg.chunk_at, rows))
-    return ranking
 
 
 def _best_rows(

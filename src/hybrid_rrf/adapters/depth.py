@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk, to_chunk
@@ -13,9 +14,7 @@ from hybrid_rrf.filters.translation import to_dictionary
 
 Search = Callable[[str, int, dict[str, Any] | None], Any]
 _MOST_TO_ASK, _FEW_HITS = 10_000, 10
-_MAY_HAVE_MISSED = (
-    "this leg could only be filtered afterwards, so it may have missed eligible chunks."
-)
+_MISSED = "this leg could only be filtered afterwards, so it may have missed eligible chunks."
 
 
 def as_leg(search: Search) -> Leg:
@@ -74,7 +73,7 @@ def noting_misses(ranking: Ranking, request: Request) -> Ranking:
     """The ranking, with a note if the filter has left it short of the depth."""
     enough = min(request.depth, len(ranking.ids))
     if request.filter and len(ranking.passing(request.filter).ids) < enough:
-        return replace(ranking, notes=[*ranking.notes, _MAY_HAVE_MISSED])
+        return replace(ranking, notes=[*ranking.notes, _MISSED])
     return ranking
 
 
@@ -85,10 +84,11 @@ def ranking_of(
     if isinstance(hits, str | Mapping):
         raise TypeError(f"it returned a {type(hits).__name__}, not a list of documents")
     hits = list(hits)
-    chunks, scores = [read(hit[0] if isinstance(hit, tuple) else hit) for hit in hits], []
-    for hit in hits:
-        score = hit[1] if isinstance(hit, tuple) else getattr(hit, "score", None)
-        if score is None:
-            return Ranking.of(chunks)
-        scores.append(-float(score) if score_kind == "-distance" else float(score))
-    return Ranking.of(chunks, scores, score_kind=score_kind)
+    items = [hit[0] if isinstance(hit, tuple) else hit for hit in hits]
+    given: Any = (h[1] if isinstance(h, tuple) else getattr(h, "score", None) for h in hits)
+    sign = -1 if score_kind == "-distance" else 1
+    scores = [sign * float(score) for score in takewhile(lambda s: s is not None, given)]
+    best, kind = (scores, score_kind) if len(scores) == len(items) else (None, None)
+    are_documents = read is to_chunk and any(hasattr(item, "page_content") for item in items[:1])
+    ids = [getattr(item, "id", None) for item in items] if are_documents else [None]
+    return Ranking.on_demand(ids, items, read, best, score_kind=kind)

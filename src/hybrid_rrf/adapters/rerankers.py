@@ -12,6 +12,8 @@ from hybrid_rrf.core.legs import Ranking
 class Reranker:
     """Wraps a document compressor, a node postprocessor, or a function of a query and texts."""
 
+    may_wait = True
+
     def __init__(self, model: Any) -> None:
         self.owner_id = id(getattr(model, "__self__", model))
         if hasattr(model, "compress_documents"):

@@ -59,8 +59,8 @@ class FaissBackend(Assisting, Watched):
         while asked:
             [values], [rows] = index.search(vector[None], asked, params=_reaching(index, asked))
             found, scores = {}, self._score(values.astype(float))
-            for row, score in zip(rows.tolist(), scores.tolist(), strict=True):
-                if (id_ := self._id_at(row)) and (not test or test(id_)):
+            for id_, score in zip(map(self._id_at, rows.tolist()), scores.tolist(), strict=True):
+                if id_ and (not test or test(id_)):
                     found.setdefault(id_, score)
                     if len(found) == count:
                         break
@@ -109,10 +109,13 @@ class FaissBackend(Assisting, Watched):
     def _score(self, value: Any) -> Any:
         return 1 - value / 2 if self._index.metric_type == faiss.METRIC_L2 else value
 
-    def _id_at(self, row: int) -> Any:
+    @property
+    def _id_at(self) -> Any:
+        """A function from a row to its id, or to None."""
         if self._node_ids is None:
-            return self._store.index_to_docstore_id.get(row)
-        return self._node_ids.get(str(row) if self._row_names is None else self._row_names.get(row))
+            return self._store.index_to_docstore_id.get
+        name_of = str if self._row_names is None else self._row_names.get
+        return lambda row: self._node_ids.get(name_of(row))
 
     def _number_rows(self) -> dict[str, int]:
         rows = self._row_names or range(self._index.ntotal)

@@ -63,6 +63,16 @@ class Ranking:
         return cls([chunk.id or "" for chunk in chunks], scores, hits=chunks, **more)
 
     @classmethod
+    def on_demand(
+        cls, ids: list[Any], items: list[Any], read: Callable[..., Chunk], scores: Any, **more: Any
+    ) -> Self:
+        """`of`, for items that are read as chunks only when needed, if ids tell them apart."""
+        if not all(ids) or len(by_id := dict(zip(ids, items, strict=True))) < len(ids):
+            return cls.of(list(map(read, items)), scores, **more)
+        source = Remote(lambda wanted: [read(by_id[id_]) for id_ in wanted])
+        return cls(ids, scores, source=source, **more)
+
+    @classmethod
     def by_score(cls, ids: Iterable[str], scores: Iterable[float], kind: str, **more: Any) -> Self:
         """Ids by falling score, and by rising id among equals."""
         pairs = sorted(zip(map(neg, scores), ids, strict=True))
@@ -141,7 +151,7 @@ class Leg:
     name = "leg"
     owner: object = None  # the user's object that the leg calls, by which a hung one is known
     alters_hits = False  # whether it returns anything but what its `parts` found
-    may_wait = True  # whether it may wait for a server or a model, so that a batch gains by threads
+    may_wait = True  # whether it may wait for a server or a model, so that searches should overlap
 
     def search(self, request: Request) -> Ranking:
         """Return at least `request.depth` eligible hits if there are that many.
@@ -173,7 +183,7 @@ class Leg:
         scans: list[Any] = [] if self.alters_hits else [part.scan(names) for part in self.parts()]
         return chain(*scans) if scans and None not in scans else None
 
-    def runs_inline(self) -> bool:
+    def runs_inline(self, request: Request) -> bool:
         """Whether a thread would cost a search more than it gains."""
         return False
 

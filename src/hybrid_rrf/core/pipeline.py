@@ -52,7 +52,7 @@ def search(
         asked = _Admitted(leg, scope.store_checks[name]) if scope.store_checks[name] else leg
         ask = partial(observe, name, asked, requests[name])
         ask = partial(Ranking, []) if scope.filters[name] == NOTHING else ask
-        inline = timeout is None and leg.runs_inline()
+        inline = timeout is None and leg.runs_inline(requests[name])
         tasks[name] = Task(partial(_guarded, plan, ask), leg.owner_id, inline)
     answers = run_all(tasks, timeout)
     notes = _failure_notes(plan, answers, essential=not answers.values)

@@ -121,16 +121,14 @@ class HybridIndex:
         `replace_sources`, it removes only those that share a source and owner with the batch.
         """
         where = None if replace is None else _narrowing(replace, "replace")
-        keys = self.settings.place_keys
-        chunks = checked(documents, keys, self._store)
-        replacement = Replacement(
-            self._store, keys, self._former_ids, chunks, where, replace_sources
-        )
+        store, keys = self._store, self.settings.place_keys
+        chunks = checked(documents, keys, store)
+        replacement = Replacement(store, keys, self._former_ids, chunks, where, replace_sources)
         if (leg := self._semantic) and chunks:
             leg.model_check.check_write(chunks)
             self._reuse_vectors(chunks, replacement)
             with leg.embedder.filled(chunks, progress):
-                self._store.write(chunks, replacement.ids)
+                store.write(chunks, replacement.ids)
             leg.model_check.has_passed = True  # which spares the first query a check
         elif self.settings.model and chunks:
             raise StoreError(
@@ -140,7 +138,7 @@ class HybridIndex:
         else:
             for chunk in chunks:
                 chunk.vector = None
-            self._store.write(chunks, replacement.ids)
+            store.write(chunks, replacement.ids)
         return [str(chunk.id) for chunk in chunks]
 
     def delete(self, ids: Iterable[str] | None = None, filter: Any = None) -> int:
@@ -225,9 +223,11 @@ class HybridIndex:
         settings = replace(stored or IndexSettings(), **changes)
         embedder = choose_embedder(embedding, stored, settings.search_metadata)
         model = embedder.name if embedder else None
-        semantic = embedder and SemanticLeg(
-            store, embedder, ModelCheck(store, embedder, check_model)
-        )
+        semantic = None
+        if embedder:
+            check = ModelCheck(store, embedder, check_model)
+            is_local = store.in_memory and embedder.local_model is not None
+            semantic = SemanticLeg(store, embedder, check, may_wait=not is_local)
         if isinstance(embedding, str) and not (stored and stored.model == model):
             check_name(embedding)  # before the index remembers it
         if stored is None:

@@ -17,7 +17,7 @@ from hybrid_rrf.index.protocol import Store, View
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot
 from hybrid_rrf.utils.arrays import Array
 
-_WORTH_A_THREAD = 10_000  # chunks
+_WORTH_A_THREAD = 10_000  # eligible chunks
 
 
 @dataclass(eq=False, repr=False)
@@ -49,11 +49,13 @@ class LexicalLeg(IndexLeg):
     def search(self, request: Request) -> Ranking:
         return self._view().lexical(request)
 
-    def runs_inline(self) -> bool:
-        """On a large index, a thread lets BM25 run while the vectors are scanned."""
+    def runs_inline(self, request: Request) -> bool:
+        """A thread pays only if there are many vectors to scan meanwhile."""
+        if self.may_wait:
+            return False
         with suppress(StoreError):  # the search then meets the error, and reports it
-            # Taking the view now also spares the two threads a race for it.
-            return not self.may_wait and cast("Snapshot", self._view()).count < _WORTH_A_THREAD
+            view = cast("Snapshot", self._view())  # taken now, so that no two threads race for it
+            return (view.mask(request.filter) or view).count < _WORTH_A_THREAD
         return True
 
     def refresh(self) -> None:
@@ -80,7 +82,8 @@ class SemanticLeg(IndexLeg):
         self.model_check.check_stored()
         vectors = self.embedder.queries(queries)
         embedded = dict(zip(queries, vectors or (), strict=False))
-        return replace(self, embedded=embedded, may_wait=not (embedded and self.store.in_memory))
+        may_wait = not self.store.in_memory if embedded else self.may_wait
+        return replace(self, embedded=embedded, may_wait=may_wait)
 
     def embed(self, text: str) -> Array:
         """A query's vector, by the model that made the store's."""

@@ -20,10 +20,11 @@ from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.langchain import serialization
 from hybrid_rrf.langchain.binding import ConfigurableRetriever, by_binding, in_binding
-from hybrid_rrf.retriever import MOST_SEARCHES, AdaptedLegs, HybridRetriever, split_options
+from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
 from hybrid_rrf.utils.introspection import parameters
 
 Documents = list[Document]
+_MOST_IN_A_BATCH = 16
 
 
 class HybridRRFRetriever(BaseRetriever, HybridRetriever):
@@ -174,7 +175,7 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
             batch._adapted = AdaptedLegs()
         # If nothing waits, a second thread would only fight the first for the GIL.
         waits = plan.reranks or any(leg.may_wait for leg in legs.values())
-        limit = RunnableConfig(max_concurrency=MOST_SEARCHES if waits else 1)
+        limit = RunnableConfig(max_concurrency=_MOST_IN_A_BATCH if waits else 1)
         return batch, [limit | one for one in get_config_list(config, len(queries))]
 
     def _held(self, documents: Documents) -> Documents:

@@ -9,7 +9,7 @@ from llama_index.core import Settings
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.callbacks import CallbackManager
 from llama_index.core.instrumentation.span_handlers import NullSpanHandler
-from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle
+from llama_index.core.schema import BaseNode, IndexNode, NodeWithScore, QueryBundle
 from llama_index_instrumentation import get_dispatcher
 
 from hybrid_rrf.adapters.llama_index.legs import LlamaIndexLeg
@@ -110,29 +110,34 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
         self, query_bundle: QueryBundle, nodes: list[NodeWithScore]
     ) -> list[NodeWithScore]:
         resolve, nodes = super()._handle_recursive_retrieval, self._held_to_bound(nodes)
-        return self._held_to_filter([(node, resolve(query_bundle, [node])) for node in nodes])
+        found = [resolve(query_bundle, [n]) if _is_link(n) else [n] for n in nodes]
+        return self._held_to_filter(nodes, found)
 
     async def _ahandle_recursive_retrieval(
         self, query_bundle: QueryBundle, nodes: list[NodeWithScore]
     ) -> list[NodeWithScore]:
         resolve, nodes = super()._ahandle_recursive_retrieval, self._held_to_bound(nodes)
-        resolved = [(node, await resolve(query_bundle, [node])) for node in nodes]
-        if all(len(found) == 1 and found[0] is node for node, found in resolved):
+        if not any(map(_is_link, nodes)):
             return nodes
-        return await off_loop(partial(self._held_to_filter, resolved))
+        found = [await resolve(query_bundle, [node]) for node in nodes]
+        return await off_loop(partial(self._held_to_filter, nodes, found))
 
     def _held_to_filter(
-        self, resolved: list[tuple[NodeWithScore, list[NodeWithScore]]]
+        self, hits: list[NodeWithScore], found: list[list[NodeWithScore]]
     ) -> list[NodeWithScore]:
         """What an `IndexNode` stands for must pass the filter too, and takes its annotation."""
         kept: dict[str, NodeWithScore] = {}
-        for hit, nodes in resolved:
+        for hit, nodes in zip(hits, found, strict=True):
             for node in nodes:
                 if node is hit:
                     kept.setdefault(node.node_id, node)
                 elif scope_of(self.plan).allows(to_chunk(node)):
                     kept.setdefault(node.node_id, annotated_like(hit, node))
         return list(kept.values())
+
+
+def _is_link(hit: NodeWithScore) -> bool:
+    return isinstance(hit.node, IndexNode)
 
 
 def _chosen(embedding: Any) -> Any:

@@ -18,9 +18,7 @@ DEFAULT_MODEL = "all-MiniLM-L6-v2"
 _REGISTERED_NAME = "hybrid-rrf/all-MiniLM-L6-v2-int8"
 _DIMENSION, _TRAINED_LENGTH = 384, 256
 MAX_CHARACTERS = 200_000
-_TOO_LONG = (
-    f"Only the first {MAX_CHARACTERS:,} characters of a text are embedded. Split it into chunks."
-)
+_TOO_LONG = f"Only a text's first {MAX_CHARACTERS:,} characters are embedded. Split it into chunks."
 # Windows are made of pieces that end at a space, where the text has any.
 _PIECE = re.compile(r"(?s).{1,40}(?!\S)|.{1,40}")
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

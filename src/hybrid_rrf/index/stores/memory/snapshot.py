@@ -219,7 +219,8 @@ class Snapshot:
         best = leaders(scores, depth)
         best = best[np.argsort(-scores[best])]  # which leaves Python only the ties to sort
         ids, kept = self.table.ids_of(rows[best].tolist()), scores[best].tolist()
-        return Ranking.by_score(ids, kept, kind, source=self.fetch, filtered=True).first(depth)
+        ranked = Ranking if len(set(kept)) == len(kept) else Ranking.by_score
+        return ranked(ids, kept, kind, source=self.fetch, filtered=True).first(depth)
 
     def _plus(self, rows: Iterable[Row], count: int, analysed: Lexicon | None) -> "Snapshot":
         table, size, vectors = self.table, len(self.alive), self.vectors

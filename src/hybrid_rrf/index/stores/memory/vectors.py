@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from hybrid_rrf.index.stores.memory.masks import Mask
-from hybrid_rrf.utils.arrays import Array, unit
+from hybrid_rrf.utils.arrays import Array, leaders, unit
 
 # On macOS faiss brings an OpenMP library that aborts a process which also loads PyTorch's.
 EXACT_UP_TO = sys.maxsize if sys.platform == "darwin" else 10_000
@@ -127,13 +127,20 @@ class Vectors(NamedTuple):
     def search(self, query: Array, depth: int, mask: Mask | None) -> tuple[Array, Array]:
         """Eligible rows among which are the `depth` nearest, and their cosines."""
         query, count = unit(query), _SHORTLIST * max(depth, 100)
-        if self.quantized and (mask.count if mask else self.size) > 2 * count:
-            new = np.arange(self.quantized.size, self.size)
-            new = new[mask.flags[new]] if mask else new
-            rows = np.append(self.quantized.shortlist(query, count, mask), new)
-        else:
+        if not self.quantized or (mask.count if mask else self.size) <= 2 * count:
             rows = mask.rows if mask else np.arange(self.size)
+            return rows, self._cosines(rows, query)
+        listed, half = self.quantized.shortlist(query, count, mask), count // 2
+        scores = self._cosines(listed[:half], query)
+        # The second half is worth reading only if neighbours still turn up late in the first.
+        is_settled = np.count_nonzero(leaders(scores, count // _SHORTLIST) > 2 * half // 3) <= 1
+        new = np.arange(self.quantized.size, self.size)
+        new = new[mask.flags[new]] if mask else new
+        rest = new if is_settled else np.append(listed[half:], new)
+        return np.append(listed[:half], rest), np.append(scores, self._cosines(rest, query))
+
+    def _cosines(self, rows: Array, query: Array) -> Any:
         # vecdot scores each row alone, so equal vectors tie wherever they stand.
         if 4 * len(rows) < self.size:
-            return rows, np.vecdot(self.matrix.take(rows, axis=0), query)
-        return rows, np.vecdot(self.matrix[: self.size], query)[rows]
+            return np.vecdot(self.matrix.take(rows, axis=0), query)
+        return np.vecdot(self.matrix[: self.size], query)[rows]

@@ -151,9 +151,7 @@ def semantic_query(vector: Array, depth: int, eligible: Json, knn: bool) -> Json
         script = {"source": _COSINE_SCRIPT, "params": {"query": query}}
         return {"script_score": {"query": {"bool": {"filter": eligible}}, "script": script}}
     if depth > _MAX_NEIGHBOURS:
-        raise ValueError(
-            f"The k-NN plugin finds up to {_MAX_NEIGHBOURS:,} chunks. Lower the depth."
-        )
+        raise ValueError(f"k-NN finds up to {_MAX_NEIGHBOURS:,} chunks. Lower the depth.")
     if not any(query):  # the plugin refuses a zero vector, which is near nothing
         return {"match_none": {}}
     # Some versions search the graph only as widely as k, which loses neighbours if k is small.

@@ -186,9 +186,7 @@ class OpenSearchStore(Store):
                 "To `_reindex`, first create the target with from_opensearch."
             )
         if meta["format"] > schema.FORMAT_VERSION or meta["analysis"] > analysis.VERSION:
-            raise StoreError(
-                f"{name!r} has a newer format than this release reads. Upgrade hybrid-rrf."
-            )
+            raise StoreError(f"{name!r} has a newer format than we read. Upgrade hybrid-rrf.")
         self.meta = meta
         return meta
 
