@@ -8,6 +8,7 @@ import data
 import numpy as np
 import systems
 from langchain_core.documents import Document
+from langchain_core.embeddings import DeterministicFakeEmbedding
 from langchain_core.retrievers import BaseRetriever
 from llama_index.core.retrievers import BaseRetriever as LlamaRetriever
 from llama_index.core.schema import NodeWithScore, TextNode
@@ -26,6 +27,10 @@ def on_chroma(corpus):
     store, ensemble = legs[1].vectorstore, systems.ensemble_of(legs)
     wrapper = systems.invoking(HybridRRFRetriever(retrievers=legs))
     yield row("wrapper on rank-bm25 and Chroma / `EnsembleRetriever`", ensemble, wrapper, queries)
+
+    # A store must not fail after its leg has answered, so this setting reads every candidate.
+    eager = systems.invoking(HybridRRFRetriever(retrievers=legs, on_error="degrade"))
+    yield row('the same / with `on_error="degrade"`, which reads all hits', eager, wrapper, queries)
 
     print(f"Attaching to the collection: {seconds(lambda: HybridIndex.from_chroma(store)):.1f} s")
     attached = HybridRRFRetriever.from_chroma(store)
@@ -77,6 +82,17 @@ def on_instant_legs(corpus):
     yield row("two instant legs / `QueryFusionRetriever`", theirs, ours.retrieve, queries)
 
 
+def on_mmr(corpus):
+    from langchain_community.retrievers import BM25Retriever
+    from langchain_community.vectorstores import FAISS
+
+    texts = corpus.texts[:1000]
+    store = FAISS.from_texts(texts, DeterministicFakeEmbedding(size=1536))
+    legs = [BM25Retriever.from_texts(texts), store.as_retriever(search_type="mmr")]
+    theirs, ours = systems.ensemble_of(legs), systems.invoking(HybridRRFRetriever(legs))
+    yield row("MMR on 1,000 vectors of 1,536 / `EnsembleRetriever`", theirs, ours, corpus.queries)
+
+
 def chroma_default_way():
     """Chroma's recipe (float32, padded to 256 tokens, 32 at a time) on the same model's weights."""
     from fastembed import TextEmbedding
@@ -112,5 +128,5 @@ def ingestion(corpus, count=1000):
 if __name__ == "__main__":
     corpus = data.load(sys.argv[1])
     ingestion(corpus)
-    rows = [*on_instant_legs(corpus), *on_chroma(corpus)]
+    rows = [*on_instant_legs(corpus), *on_mmr(corpus), *on_chroma(corpus)]
     data.print_table(["ours / theirs", "theirs, ms", "ours, ms", "times faster"], rows)

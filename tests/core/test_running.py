@@ -16,7 +16,7 @@ from llama_index.core.retrievers import BaseRetriever
 from llama_index.core.schema import NodeWithScore, TextNode
 from support import Fixed, WordEmbeddings, fixed, fused, ids, notes
 
-from hybrid_rrf import HybridRRFRetriever, LegError, llama_index
+from hybrid_rrf import HybridIndex, HybridRRFRetriever, LegError, llama_index
 from hybrid_rrf.adapters import as_leg
 from hybrid_rrf.retriever import MOST_COMPUTING, MOST_WAITING
 
@@ -129,7 +129,7 @@ def test_a_hung_leg_does_not_keep_the_process_alive():
     program = """
 import time
 from hybrid_rrf.adapters import Leg
-from hybrid_rrf import HybridRRFRetriever
+from hybrid_rrf import HybridIndex, HybridRRFRetriever
 class Hung(Leg):
     def search(self, request): time.sleep(600)
 try: HybridRRFRetriever({"hung": Hung()}, timeout=0.01).search("q")
@@ -327,7 +327,7 @@ def test_a_batch_keeps_its_order_and_its_errors():
 def test_a_forked_child_searches():
     program = """
 import asyncio, os
-from hybrid_rrf import HybridRRFRetriever
+from hybrid_rrf import HybridIndex, HybridRRFRetriever
 from hybrid_rrf.adapters import as_leg
 async def search(query, depth, filter): return [query]
 retriever = HybridRRFRetriever([as_leg(search)], timeout=20)
