@@ -65,6 +65,7 @@ def start(work: Callable[[], T]) -> Future[T]:
                 future.set_exception(error)
 
     jobs, idle = _pool(os.getpid())
+    future.add_done_callback(lambda _: idle.release())  # before the caller can bring its next job
     jobs.put(run)
     if not idle.acquire(blocking=False):
         Thread(target=_serve, args=(jobs, idle), name="hybrid-rrf", daemon=True).start()
@@ -81,7 +82,6 @@ def _serve(jobs: SimpleQueue[Callable[[], None]], idle: Semaphore) -> None:
     while True:
         try:
             jobs.get(timeout=_IDLE_SECONDS)()
-            idle.release()
         except Empty:
             if idle.acquire(blocking=False):
                 return

@@ -101,10 +101,10 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
 
     def batch(self, inputs: list[str], config: Any = None, **kwargs: Any) -> list[Documents]:
         batch, configs = self._for_batch(inputs, config)
-        run = super(HybridRRFRetriever, batch).batch
-        if configs and configs[0]["max_concurrency"] == 1:  # LangChain would still use a thread
-            return [run([q], its, **kwargs)[0] for q, its in zip(inputs, configs, strict=True)]
-        return run(inputs, configs, **kwargs)
+        pairs, catches = zip(inputs, configs, strict=True), kwargs.pop("return_exceptions", False)
+        if not catches and all(its["max_concurrency"] == 1 for its in configs):  # needs no thread
+            return [batch.invoke(query, config and its, **kwargs) for query, its in pairs]
+        return Runnable.batch(batch, inputs, configs, return_exceptions=catches, **kwargs)
 
     async def abatch(self, inputs: list[str], config: Any = None, **kwargs: Any) -> list[Documents]:
         batch, configs = await off_loop(partial(self._for_batch, inputs, config))

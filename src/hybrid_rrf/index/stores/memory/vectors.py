@@ -15,8 +15,9 @@ from hybrid_rrf.utils.arrays import Array, leaders, unit
 # On macOS faiss brings an OpenMP library that aborts a process which also loads PyTorch's.
 EXACT_UP_TO = sys.maxsize if sys.platform == "darwin" else 10_000
 _UNCODED_ROWS = 1024  # new rows are searched exactly until there are this many
-_SAMPLE, _RETRAINING_GROWTH, _PAGE = 1000, 1.25, 4096
+_SAMPLE, _RETRAINING_GROWTH, _PAGE = 1000, 1.25, 1024
 _SHORTLIST = 6  # times the depth
+_CACHED_BYTES = 20_000_000  # codes that outgrow the CPU's cache are read faster in larger blocks
 _SMALL_SHARE, _USES_THAT_PAY = 0.25, 5  # such an index costs about as much as five scans
 
 
@@ -78,7 +79,7 @@ class Quantized:
         with _faiss() as faiss:
             plain = faiss.clone_index(self._quantizer)
             plain.add_sa_codes(codes)
-            return faiss.IndexPQFastScan(plain)
+            return faiss.IndexPQFastScan(plain, 32 if codes.nbytes < _CACHED_BYTES else 96)
 
 
 def _paired(rows: Array, heights: Any) -> Array:
