@@ -3,7 +3,7 @@
 import copy
 from asyncio import Semaphore, get_running_loop
 from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,6 +27,7 @@ from hybrid_rrf.index.hybrid_index import HybridIndex
 T = TypeVar("T")
 # How many async searches use one leg at once. Those that only compute would just slow each other.
 MOST_WAITING, MOST_COMPUTING = 64, 8
+_LONGEST_TURN = 2  # seconds
 _turns = WeakValueDictionary[Hashable, Semaphore]()
 _has_turn = ContextVar("within an async search", default=False)
 _read_options = attrgetter(*OPTION_NAMES)
@@ -122,11 +123,14 @@ class HybridRetriever(Options):
         used: list[Any] = [*self._adapted.of(self.retrievers).values()]
         used += [] if self.rerank is None else [Reranker(self.rerank)]
         limit = MOST_WAITING if any(one.may_wait for one in used) else MOST_COMPUTING
-        async with AsyncExitStack() as turns:
+        with ExitStack() as turns:
             # One order for all rules out a deadlock. A search within another shares its turns.
             for owner in () if _has_turn.get() else sorted({one.owner_id for one in used}):
                 key = get_running_loop(), owner, limit
-                await turns.enter_async_context(_turns.setdefault(key, Semaphore(limit)))
+                await (semaphore := _turns.setdefault(key, Semaphore(limit))).acquire()
+                turns.callback(semaphore.release)
+            if self.timeout is None:  # searches that hang must not shut out all others
+                turns.callback(get_running_loop().call_later(_LONGEST_TURN, turns.close).cancel)
             with holding(_has_turn, True):
                 yield
 

@@ -35,12 +35,12 @@ from langchain_core.tools import create_retriever_tool
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langchain_core.vectorstores import InMemoryVectorStore, VectorStore
 from langchain_text_splitters import CharacterTextSplitter
-from llama_index.core import StorageContext, VectorStoreIndex
+from llama_index.core import StorageContext, SummaryIndex, VectorStoreIndex
 from llama_index.core.indices.query.query_transform.base import IdentityQueryTransform
 from llama_index.core.llms import MockLLM
 from llama_index.core.query_engine import RetrieverQueryEngine
-from llama_index.core.retrievers import QueryFusionRetriever, TransformRetriever
-from llama_index.core.schema import TextNode
+from llama_index.core.retrievers import QueryFusionRetriever, RecursiveRetriever, TransformRetriever
+from llama_index.core.schema import IndexNode, TextNode
 from llama_index.core.tools import RetrieverTool
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters, SimpleVectorStore
 from pydantic import Field
@@ -366,7 +366,7 @@ import sysconfig
 sysconfig.get_path = lambda name, *_, **__: "/elsewhere"
 from llama_index.core import MockEmbedding, VectorStoreIndex
 from llama_index.core.retrievers import AutoMergingRetriever
-from llama_index.core.schema import TextNode
+from llama_index.core.schema import IndexNode, TextNode
 from hybrid_rrf.llama_index import HybridRRFRetriever
 index = VectorStoreIndex([TextNode(id_="a", text="pump")], embed_model=MockEmbedding(4))
 leg = AutoMergingRetriever(index.as_retriever(), index.storage_context)
@@ -551,3 +551,54 @@ def test_an_mmr_leg_starts_with_its_own_hits_and_reaches_the_depth(kind, options
         != ids(store.search("word1 word2", "similarity", k=10))
     )
     assert len(found) == 100
+
+
+RED = {"team": "red"}
+BOUND_WRAPPERS = {
+    "bind, retry": lambda vectors: vectors.bind(filter=RED).with_retry(),
+    "retry, bind": lambda vectors: vectors.with_retry().bind(filter=RED),
+    "fallbacks, bind": lambda vectors: vectors.with_fallbacks([vectors]).bind(filter=RED),
+    "hybrid": lambda vectors: HybridRRFRetriever([vectors]).with_config().bind(k=5, filter=RED),
+}
+
+
+@pytest.mark.parametrize("wrap", BOUND_WRAPPERS.values(), ids=BOUND_WRAPPERS)
+def test_arguments_that_are_bound_to_a_wrapper_reach_its_retriever(wrap):
+    result = beside_bm25(wrap(in_memory(MANY)), MANY, k=20).search("pump")
+    assert [len(hit.metadata["rrf_legs"]) for hit in result] == [2] * 15
+
+
+def test_a_bound_k_does_not_limit_the_depth():
+    bm25 = RankBM25Retriever.from_documents(MANY)
+    for leg in (bm25, EnsembleRetriever(retrievers=[bm25]), in_memory(MANY).with_retry()):
+        assert len(HybridRRFRetriever([leg.bind(k=5)], k=30).invoke("pump")) == 30
+
+
+def test_a_filter_behind_an_index_node_is_found():
+    filters = MetadataFilters(filters=[MetadataFilter(key="team", value="red")])
+    red = own_store(P, filters=filters)
+    link = IndexNode(text="parts", index_id="v", obj=red)
+    assert ids(beside_bm25(SummaryIndex(objects=[link]).as_retriever()).invoke("pump")) == ["a"]
+
+    engines = {"v": RetrieverQueryEngine.from_args(red, llm=MockLLM())}
+    recursive = RecursiveRetriever("root", {"root": own_store(P)}, query_engine_dict=engines)
+    with pytest.raises(FilterError, match="different filters"):
+        beside_bm25(recursive).invoke("pump")
+
+
+def test_a_wrappers_subclass_can_read_its_retrievers_fields():
+    class ByTag(EnsembleRetriever):
+        def weighted_reciprocal_rank(self, lists):
+            return lists[["best" in r.tags for r in self.retrievers].index(True)]
+
+    leg = ByTag(retrievers=[in_memory(tags=["best"])])
+    assert ids(HybridRRFRetriever([leg]).invoke("fan belt"))[0] == "c"
+
+
+unfiltered = in_memory()
+
+
+def test_a_string_is_not_taken_for_a_variable():
+    inner = FAISS.from_documents(P, WordEmbeddings()).as_retriever(search_kwargs={"filter": RED})
+    leg = RunnableLambda(lambda query: [d for d in inner.invoke(query) if d.id != "unfiltered"])
+    assert ids(beside_bm25(leg).invoke("pump")) == ["a"]

@@ -361,3 +361,20 @@ async def test_blocking_runnables_do_not_queue_for_the_loops_own_threads():
     retriever = HybridRRFRetriever([function, chain])
     answers = await asyncio.gather(*(retriever.ainvoke("q") for _ in range(MOST_WAITING)))
     assert all(ids(hits) == ["a", "b"] for hits in answers)
+
+
+async def test_calls_that_hang_do_not_shut_out_later_ones_to_the_same_leg():
+    release = asyncio.Event()
+
+    async def search(query, depth, filter):
+        if query == "hangs":
+            await release.wait()
+        return [{"id": "a", "text": "a"}]
+
+    retriever = HybridRRFRetriever([as_leg(search)])
+    calls = asyncio.gather(*(retriever.ainvoke("hangs") for _ in range(MOST_WAITING)))
+    try:
+        assert ids(await asyncio.wait_for(asyncio.create_task(retriever.ainvoke("q")), 30)) == ["a"]
+    finally:
+        release.set()
+        await calls

@@ -340,3 +340,32 @@ def test_a_bound_filter_gives_a_retriever_that_no_config_or_dump_widens(tmp_path
     assert configurable.invoke("pump", {"configurable": {"filter": {"team": "blue"}}}) == []
     options = {"allowed_objects": [HybridRRFRetriever], "valid_namespaces": ["hybrid_rrf"]}
     assert ids(load(json.loads(json.dumps(dumpd(red))), **options).invoke("pump")) == ["a"]
+
+
+def test_with_filter_on_a_wrapper_keeps_the_earlier_filter():
+    retriever = HybridRRFRetriever([RankBM25Retriever.from_documents(P)])
+    by_config = retriever.configurable_fields(k=ConfigurableField(id="k"))
+    for wrapper in (retriever.with_config(tags=["x"]), retriever.with_retry(), by_config):
+        narrowed = wrapper.with_filter({"team": "red"}).with_filter({"team": {"$exists": True}})
+        assert ids(narrowed.invoke("pump")) == ["a"]
+
+
+def test_a_subclass_that_caches_by_filter_is_told_the_bound_one():
+    class CachesCalls(HybridRRFRetriever):
+        cache: dict = {}  # noqa: RUF012
+
+        def invoke(self, input, config=None, **kwargs):
+            found = super().invoke(input, config, **kwargs)
+            return self.cache.setdefault(repr(kwargs.get("filter")), found)
+
+    class CachesSearches(HybridRRFRetriever):
+        cache: dict = {}  # noqa: RUF012
+
+        def _get_relevant_documents(self, query, *, run_manager, filter=None):
+            found = super()._get_relevant_documents(query, run_manager=run_manager, filter=filter)
+            return self.cache.setdefault(repr(filter), found)
+
+    for kind in (CachesCalls, CachesSearches):
+        retriever = kind([RankBM25Retriever.from_documents(P)])
+        for team, expected in (("red", ["a"]), ("blue", ["b"])):
+            assert ids(retriever.bind(filter={"team": team}).invoke("pump")) == expected

@@ -19,6 +19,8 @@ _LONGEST_READ = 200  # a container in which this many members hold no retriever 
 # These names stand for the work of a runnable or a tool, and for what Python calls unasked.
 _FUNCTIONS = {"func", "afunc", "coroutine", "_transform", "_run", "runnables", "bound"}
 _IMPLIED = ("__call__", "__getitem__", "__iter__", "__getattr__", "__wrapped__", "func", "fget")
+# LlamaIndex resolves a node to the retrievers and query engines here, and calls an engine's _query.
+_LINKS = {"object_map", "_query_engine_dict"}
 # This code reaches a user's retriever only through the names above.
 _BASES = ("pydantic.", "langchain_core.")
 _PLUMBING = frozenset({*sys.stdlib_module_names, "pydantic", "langchain_core", "hybrid_rrf"})
@@ -48,10 +50,9 @@ def reachable(start: Any) -> dict[int, Any]:
 
 def _parts(holder: Any) -> list[Any]:
     def find() -> tuple[Any, list[Any]]:
-        named = () if known.kind_of(holder) else _named_by_search(holder)
         wrapped = (part for part in known.wrapped_in(holder) if _role(part.__class__) == "part")
         # The holder is kept with the answer, so that no other object can take its identity.
-        return holder, [*wrapped, *named]
+        return holder, [*wrapped, *_named_by_search(holder)]
 
     return once(("parts", id(holder)), find)[1]
 
@@ -61,8 +62,8 @@ def _named_by_search(retriever: Any) -> Iterator[Any]:
     is_llama = is_a(retriever, *known.LLAMA_RETRIEVER)
     entries = {*(known.LLAMA_SEARCH if is_llama else known.LANGCHAIN_SEARCH)}
     entries |= set() if known.is_retriever(retriever) else _FUNCTIONS
-    todo, objects = _attributes(retriever, entries), [retriever]
-    seen, names = {id(retriever): retriever}, set(_IMPLIED)
+    todo = _attributes(retriever, _LINKS if known.kind_of(retriever) else entries | _LINKS)
+    objects, seen, names = [retriever], {id(retriever): retriever}, {*_IMPLIED, "_query"}
     for _ in range(_CALLS_DEEP + 1):
         functions = []
         for value in todo:  # it grows meanwhile
@@ -86,9 +87,8 @@ def _named_by_search(retriever: Any) -> Iterator[Any]:
         for function in functions:
             module = function.__globals__.get("__name__", "")
             is_plumbing = module.split(".")[0] in _PLUMBING or module == known.LLAMA_RETRIEVER[0]
-            named = frozenset() if is_plumbing else _names_in(function.__code__)
-            names |= named
-            todo += _variables(function, named)
+            names |= frozenset() if is_plumbing else _names_in(function.__code__, strings=True)
+            todo += _variables(function, () if is_plumbing else _names_in(function.__code__))
         if new := names - earlier:
             todo += [value for thing in objects for value in _attributes(thing, new)]
 
@@ -104,13 +104,14 @@ def _role(kind: Any) -> str:
 
 
 @lru_cache(4096)
-def _names_in(code: CodeType) -> frozenset[str]:
+def _names_in(code: CodeType, strings: bool = False) -> frozenset[str]:
     """The names in a function and in those within it. A string may be one, for `getattr`."""
-    inner = (_names_in(part) for part in code.co_consts if isinstance(part, CodeType))
-    return frozenset(code.co_names).union((c for c in code.co_consts if isinstance(c, str)), *inner)
+    inner = (_names_in(part, strings) for part in code.co_consts if isinstance(part, CodeType))
+    quoted = (constant for constant in code.co_consts if strings and isinstance(constant, str))
+    return frozenset(code.co_names).union(quoted, *inner)
 
 
-def _variables(function: FunctionType, names: frozenset[str]) -> list[Any]:
+def _variables(function: FunctionType, names: Iterable[str]) -> list[Any]:
     values = [function.__globals__[name] for name in names if name in function.__globals__]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # the variable has no value yet

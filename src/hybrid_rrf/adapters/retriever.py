@@ -1,6 +1,6 @@
 """A retriever that we call as its framework would: a known wrapper, or an opaque one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
@@ -20,7 +20,7 @@ _ARGUMENTS = ("search_kwargs", "kwargs", "_kwargs")
 _FRAMEWORKS = ("langchain", "llama_index", "hybrid_rrf")
 _CALL_AN_LLM = (
     ("langchain_core.language_models.base", "BaseLanguageModel"),
-    ("llama_index.core.base.base_auto_retriever", "BaseAutoRetriever"),
+    ("llama_index.core.base.llms.base", "BaseLLM"),
 )
 _MOST_KEPT_LEGS = 64
 _counts_by_k = WeakSet[type]()  # users' classes whose `k` has turned out to be the number of hits
@@ -30,6 +30,7 @@ class RetrieverLeg(Leg):
     """Asks a copy of a retriever for more hits, and reads the filters on it and inside it."""
 
     takes_count = False  # whether `ask` itself passes the count on
+    bound: Mapping[str, Any] = {}  # the arguments that `ask` adds to each call
 
     def __init__(self, retriever: Any, adapt: Adapt) -> None:
         self.retriever, self.adapt, self.kind = retriever, adapt, kind_of(retriever)
@@ -70,7 +71,7 @@ class RetrieverLeg(Leg):
         is_count = type(k) is int and k == len(ranking.ids) < request.depth
         if is_count and type(retriever) not in _counts_by_k and not _has_stock_k(retriever):
             _counts_by_k.add(type(retriever))
-            ranking = answer()
+            ranking = ranking if self._is_asked_once() else answer()
         notes = dict.fromkeys(note for answer in [*inner, ranking] for note in answer.notes)
         return replace(ranking, notes=list(notes), made_up_ids=any(r.made_up_ids for r in inner))
 
@@ -78,7 +79,7 @@ class RetrieverLeg(Leg):
         return list(map(self.leg_of, _searching_parts(self.retriever)))
 
     def own_filters(self) -> list[Restriction]:
-        state, found = state_of(self.retriever), list[Restriction]()
+        state, found = state_of(self.retriever), read_arguments(self.bound)
         for name in _ARGUMENTS:
             found += read_arguments(state[name]) if isinstance(state.get(name), dict) else []
         for name, value in state.items():
@@ -124,7 +125,7 @@ class RetrieverLeg(Leg):
         return altered(opened, **_counts(retriever, request.depth))
 
     def _is_asked_once(self) -> bool:
-        called = reachable(self.retriever).values()
+        called = [v for r in reachable(self.retriever).values() for v in (r, *state_of(r).values())]
         calls_llm = any(is_a(part, *kind) for part in called for kind in _CALL_AN_LLM)
         return calls_llm or keeps_count(self.retriever)
 

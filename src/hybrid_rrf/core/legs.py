@@ -60,7 +60,8 @@ class Ranking:
         cls, chunks: Sequence[Chunk], scores: Sequence[float] | None = None, **more: Any
     ) -> Self:
         """A ranking of chunks that are already at hand."""
-        return cls([chunk.id or "" for chunk in chunks], scores, hits=chunks, **more)
+        listed = None if scores is None else list(scores)  # they may be an array
+        return cls([chunk.id or "" for chunk in chunks], listed, hits=chunks, **more)
 
     @classmethod
     def on_demand(

@@ -276,8 +276,6 @@ class _Candidates:
 def _fullest(copies: Sequence[Chunk]) -> Chunk:
     """The copy to return, chosen so that the order of the legs cannot matter."""
     best = copies[0]
-    if len(copies) == 1:
-        return best
     if any(copy.text != best.text or copy.metadata != best.metadata for copy in copies[1:]):
         best = min(copies, key=_fullest_first)
     node = next((copy.node for copy in (best, *copies) if copy.node is not None), None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from hybrid_rrf.errors import FilterError
 from hybrid_rrf.filters import tree
-from hybrid_rrf.filters.tree import Condition, Filter, Group, Not, Typed
+from hybrid_rrf.filters.tree import Condition, Filter, Not, Typed
 
 MAX_NESTING = 32
 MAX_CONDITIONS = 10_000
@@ -27,10 +27,16 @@ _LLAMA_TEXT_MATCHES = {"text_match": "$substring", "text_match_insensitive": "$s
 
 def parse_filter(source: Any) -> Filter | None:
     """Check a user's filter and give it its meaning. None and `{}` give None: no filter."""
-    if source is None or isinstance(source, Condition | Not | Group):
+    if source is None or isinstance(source, Filter):
         return source
     parsed = _Parser().read(source, 1)
     return None if parsed == tree.EVERYTHING else parsed
+
+
+def as_one(sources: list[Any]) -> Any:
+    """The AND of filters, each left as it was written."""
+    given = list(filter(parse_filter, sources))
+    return {"$and": given} if len(given) > 1 else next(iter(given), None)
 
 
 class _Parser:
@@ -42,7 +48,7 @@ class _Parser:
         if level > MAX_NESTING:
             raise FilterError(f"The filter nests more than {MAX_NESTING} levels deep. Flatten it.")
         if not isinstance(source, Mapping):
-            return self.llama_index(source, level)
+            return source if isinstance(source, Filter) else self.llama_index(source, level)
         return tree.group(True, [self.entry(key, value, level) for key, value in source.items()])
 
     def entry(self, key: Any, value: Any, level: int) -> Filter:

@@ -10,7 +10,7 @@ from typing import Any
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableSerializable
 from langchain_core.runnables.configurable import RunnableConfigurableFields
 
-from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.syntax import as_one, parse_filter
 from hybrid_rrf.filters.tree import all_of, conjuncts, keys_of, pins
 
 
@@ -19,8 +19,7 @@ def _narrowing(name: str) -> Callable[..., Any]:
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if "filter" in kwargs:
-            given = [f for f in (self.kwargs.get("filter"), kwargs["filter"]) if parse_filter(f)]
-            kwargs["filter"] = {"$and": given} if len(given) > 1 else next(iter(given), None)
+            kwargs["filter"] = as_one([self.kwargs.get("filter"), kwargs["filter"]])
         return getattr(RunnableBinding, name)(self, *args, **kwargs)
 
     return method
@@ -37,10 +36,14 @@ def in_binding(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: FilterBinding(bound=method(self, *args, **kwargs))
 
 
+def _with_filter(self: Any, filter: Any) -> Any:
+    return self.bind(filter=filter)
+
+
 class FilterBinding(RunnableBinding[str, Any]):
     """A hybrid retriever with arguments or a config. Its own `with_` methods keep this class."""
 
-    bind = _narrowing("bind")
+    bind, with_filter = _narrowing("bind"), _with_filter
     invoke, ainvoke = _narrowing("invoke"), _narrowing("ainvoke")
     batch, abatch = _narrowing("batch"), _narrowing("abatch")
     batch_as_completed = _narrowing("batch_as_completed")
@@ -67,7 +70,7 @@ class FilterBinding(RunnableBinding[str, Any]):
 class ConfigurableRetriever(RunnableConfigurableFields):  # type: ignore[type-arg]
     """A configured filter replaces the retriever's own only on the keys that it sets to values."""
 
-    bind = by_binding("bind")
+    bind, with_filter = by_binding("bind"), _with_filter
     with_retry, with_fallbacks = in_binding("with_retry"), in_binding("with_fallbacks")
 
     def _prepare(

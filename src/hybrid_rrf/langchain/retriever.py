@@ -17,7 +17,7 @@ from hybrid_rrf.adapters.langchain.runnables import search_as_run, to_documents
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.concurrency import holding, off_loop
 from hybrid_rrf.core.legs import Leg, Ranking, Request
-from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.syntax import as_one, parse_filter
 from hybrid_rrf.langchain import serialization
 from hybrid_rrf.langchain.binding import ConfigurableRetriever, by_binding, in_binding
 from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
@@ -69,8 +69,9 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         return cls._from_chunks(documents, embedding, settings)
 
     def bind(self, **arguments: Any) -> Runnable[str, Documents]:
-        """With a filter alone, this is `with_filter`."""
-        bound = self.with_filter(arguments.pop("filter")) if "filter" in arguments else self
+        """With a filter alone, this is `with_filter`. A subclass's own `invoke` is passed it."""
+        narrows = "filter" in arguments and not self._overrides("invoke", "ainvoke")
+        bound = self.with_filter(arguments.pop("filter")) if narrows else self
         return by_binding("bind")(bound, **arguments) if arguments else bound
 
     with_config = by_binding("with_config")
@@ -160,6 +161,8 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
             call = self.with_filter(where)
             call.k = self.k if k is None else k
         declared = parameters(self, method) if self._overrides(method) else {}
+        if self.bound_filters and declared:  # it may key a cache by the filter, or pass that on
+            arguments["filter"] = as_one([*self.bound_filters, arguments.get("filter")])
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values()):
             return call, arguments
         if unknown := sorted(arguments.keys() - {"k", "filter", "run_id", *declared}):

@@ -31,14 +31,15 @@ from hybrid_rrf.utils.introspection import altered, definer, parameters
 class LangChainLeg(RetrieverLeg):
     """Calls the retriever as LangChain would. The config reaches it through the context."""
 
-    def __init__(self, retriever: Any, adapt: Adapt) -> None:
+    def __init__(self, retriever: Any, adapt: Adapt, /, **bound: Any) -> None:
         super().__init__(retriever, adapt)
-        self.takes_count = "k" in parameters(retriever, SEARCH)
+        declares_k, self.bound = "k" in parameters(retriever, SEARCH), bound
+        self.takes_count = declares_k or "k" in bound
         self._has_async = _has_async_code(retriever)
-        self._has_async &= not self.takes_count or "k" in parameters(retriever, ASYNC_SEARCH)
+        self._has_async &= not declares_k or "k" in parameters(retriever, ASYNC_SEARCH)
 
     def ask(self, retriever: Any, request: Request, count: int | None) -> Ranking:
-        arguments = {"k": count} if self.takes_count and count else {}
+        arguments = {**self.bound, "k": count} if self.takes_count and count else self.bound
         if self._has_async and called_from_async():
             with suppress(NotImplementedError):
                 return ranking_of(wait_for(retriever.ainvoke(request.query, **arguments)))
@@ -64,6 +65,9 @@ class _StandIn(Runnable[Any, list[Document]]):
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **more: Any) -> Any:
         return await off_loop(partial(self.invoke, input, config, **more))
+
+    def __getattr__(self, name: str) -> Any:  # a wrapper's subclass may read its retriever's fields
+        return getattr(vars(self).get("part"), name)
 
 
 class BoundLeg(Leg):
@@ -95,14 +99,14 @@ class BoundLeg(Leg):
         return [self._default_leg if is_default else self._leg_for(retriever, arguments)]
 
     def _leg_for(self, retriever: Any, arguments: dict[str, Any]) -> Leg:
-        if not arguments:
-            return self._adapt(retriever)
-        if kind_of(retriever) is Kind.VECTOR_STORE:
-            merged = retriever.search_kwargs | arguments
-            return self._adapt(altered(retriever, search_kwargs=merged))
-        if kind_of(retriever) is Kind.HYBRID and arguments.keys() == {"filter"}:
-            return self._adapt(retriever.with_filter(arguments["filter"]))
-        return LangChainLeg(retriever.bind(**arguments), self._adapt)
+        kind = kind_of(retriever)
+        if arguments and kind is Kind.VECTOR_STORE:
+            retriever = altered(retriever, search_kwargs=retriever.search_kwargs | arguments)
+        elif arguments and kind is Kind.HYBRID and arguments.keys() <= {"k", "filter"}:
+            retriever = retriever.with_filter(arguments.get("filter"))
+        elif arguments and not (kind is Kind.BM25 and arguments.keys() == {"k"}):
+            return LangChainLeg(retriever, self._adapt, **arguments)
+        return self._adapt(retriever)
 
 
 def is_bound(runnable: Any) -> bool:

@@ -55,7 +55,6 @@ class StoreLeg(StoreRetrieverLeg):
         super().__init__(retriever, adapt)
         self.store = retriever.vectorstore
         self.backend = backend_for_leg(self.store, self.store)
-        self._gives_scores = True
 
     def get(self, ids: Sequence[str]) -> Iterable[Chunk]:
         return map(to_chunk, self.store.get_by_ids(ids))
@@ -69,11 +68,9 @@ class StoreLeg(StoreRetrieverLeg):
             store = _with_query_vector(store, request)
         call = partial(_call, store, request.query, arguments)
         read = self.backend.chunk_of if isinstance(self.backend, Assisting) else to_chunk
-        if self._gives_scores and _has_scored_form(retriever):
-            try:
+        if _has_scored_form(retriever):
+            with suppress(NotImplementedError):
                 return ranking_of(call(_SCORED), _score_kind(store), read)
-            except NotImplementedError:
-                self._gives_scores = False
         return ranking_of(call(_METHODS[retriever.search_type]), "relevance", read)
 
     def describe(self) -> VectorSearch:
