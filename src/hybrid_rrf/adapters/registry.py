@@ -38,8 +38,7 @@ def named_legs(retrievers: Any) -> dict[str, Leg]:
     if isinstance(retrievers, Mapping):
         return {str(name): adapt(retriever) for name, retriever in retrievers.items()}
     if not isinstance(retrievers, list | tuple):
-        kind = type(retrievers).__name__
-        raise TypeError(f"retrievers must be a list, or a dict by name, not a {kind}.")
+        raise TypeError(f"retrievers must be a list or a dict, not a {type(retrievers).__name__}.")
     names = [r.name if isinstance(r, Leg) else type(r).__name__ for r in retrievers]
     totals, seen, legs = Counter(names), Counter[str](), {}
     for name, retriever in zip(names, retrievers, strict=True):

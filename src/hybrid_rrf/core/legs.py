@@ -153,6 +153,7 @@ class Leg:
     owner: object = None  # the user's object that the leg calls, by which a hung one is known
     alters_hits = False  # whether it returns anything but what its `parts` found
     may_wait = True  # whether it may wait for a server or a model, so that searches should overlap
+    scans_long = False  # whether it spends most of a search outside the GIL
 
     def search(self, request: Request) -> Ranking:
         """Return at least `request.depth` eligible hits if there are that many.

@@ -76,10 +76,7 @@ def search(
         best = found.load(k)
     notes += [f"{name}: {note}" for name, ranking in rankings.items() for note in ranking.notes]
     notes += found.notes
-
-    def pool() -> list[Hit]:
-        return found.hits(found.load(None), notes)
-
+    pool = partial(found.hits, None, notes)
     fusion, unnamed, seconds = found.fusion, found.identified.unnamed, answers.seconds
     result = SearchResult(query, scope.filter, fusion, plan.rule, seconds, notes, unnamed, pool)
     result += found.hits(best, notes)
@@ -222,8 +219,9 @@ class _Candidates:
         chunks = {fused.id: copies[0] for fused, copies in best}
         return lookalikes(chunks, self._rankings.values(), self._plan.keys)
 
-    def hits(self, best: Best, notes: list[str]) -> list[Hit]:
-        """The best, annotated."""
+    def hits(self, best: Best | None, notes: list[str]) -> list[Hit]:
+        """The best, or else every candidate, annotated."""
+        best = self.load(None) if best is None else best
         hits, alike, rule = [], self.lookalikes(best), self._plan.rule
         for fused, copies in best:
             differ = _TEXTS_DIFFER if len({copy.text for copy in copies}) > 1 else None

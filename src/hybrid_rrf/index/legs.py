@@ -17,7 +17,7 @@ from hybrid_rrf.index.protocol import Store, View
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot
 from hybrid_rrf.utils.arrays import Array
 
-_WORTH_A_THREAD = 10_000  # eligible chunks
+_WORTH_A_THREAD, _LONG_SCAN = 10_000, 500_000  # chunks
 
 
 @dataclass(eq=False, repr=False)
@@ -71,6 +71,7 @@ class SemanticLeg(IndexLeg):
     embedder: Embedder
     model_check: ModelCheck
     embedded: Mapping[str, Array] = field(default_factory=dict)  # the queries of a batch
+    scans_long: bool = False
 
     def search(self, request: Request) -> Ranking:
         if not request.query.strip() and getattr(request.bundle, "embedding", None) is None:
@@ -83,7 +84,8 @@ class SemanticLeg(IndexLeg):
         vectors = self.embedder.queries(queries)
         embedded = dict(zip(queries, vectors or (), strict=False))
         may_wait = not self.store.in_memory if embedded else self.may_wait
-        return replace(self, embedded=embedded, may_wait=may_wait)
+        is_large = self.store.in_memory and self.store.count() > _LONG_SCAN
+        return replace(self, embedded=embedded, may_wait=may_wait, scans_long=is_large)
 
     def embed(self, text: str) -> Array:
         """A query's vector, by the model that made the store's."""

@@ -176,9 +176,10 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         if legs != plan.legs:
             batch = self.model_copy(update={"retrievers": legs})
             batch._adapted = AdaptedLegs()
-        # If nothing waits, a second thread would only fight the first for the GIL.
+        # If nothing waits, a second thread would only fight for the GIL, unless scans are long.
         waits = plan.reranks or any(leg.may_wait for leg in legs.values())
-        limit = RunnableConfig(max_concurrency=_MOST_IN_A_BATCH if waits else 1)
+        threads = 2 if any(leg.scans_long for leg in legs.values()) else 1
+        limit = RunnableConfig(max_concurrency=_MOST_IN_A_BATCH if waits else threads)
         return batch, [limit | one for one in get_config_list(config, len(queries))]
 
     def _held(self, documents: Documents) -> Documents:
