@@ -118,6 +118,8 @@ SCALARS = [
     "2024-01-31T11:00:00+05:00",
     "2024-01-31T06:00:00Z",
     "2024-01-31T09:00:00Z",
+    "2024-01-31 22:00:00",
+    "2024-01-31T09:00",
 ]
 LISTS = [["red", "1"], [1, 2], [1.0, 1.5], [True]]
 NESTED = [{"y": "red"}, {"y": [1, 2]}, {"y": {"z": 1}}]
@@ -135,6 +137,9 @@ _scalars = st.sampled_from(SCALARS)
 _tests = st.one_of(
     _scalars,
     st.fixed_dictionaries({"$exists": st.booleans()}),
+    st.dictionaries(
+        st.sampled_from(["$like", "$ilike"]), st.sampled_from(["R_d", "%1%", "%"]), min_size=1
+    ),
     st.dictionaries(st.sampled_from(["$eq", "$ne", "$contains"]), _scalars, min_size=1, max_size=1),
     st.dictionaries(st.sampled_from(["$in", "$nin"]), st.lists(_scalars, max_size=4), min_size=1),
     st.dictionaries(

@@ -8,7 +8,7 @@ from llama_index.core.vector_stores import MetadataFilter, MetadataFilters
 from llama_index.core.vector_stores.utils import build_metadata_filter_fn
 from support import P, fixed, fused, ids, notes
 
-from hybrid_rrf import FilterError, HybridRRFRetriever
+from hybrid_rrf import FilterError, HybridIndex, HybridRRFRetriever
 from hybrid_rrf.filters.syntax import parse_filter
 
 ROW = {
@@ -183,3 +183,36 @@ def test_a_required_filter(where, allowed):
     retriever = HybridRRFRetriever([fixed(*P)], require_filter=["team"])
     with nullcontext() if allowed else pytest.raises(FilterError, match="requires a filter on"):
         retriever.invoke("q", filter=where)
+
+
+@pytest.mark.parametrize(
+    ("stored", "test", "expected"),
+    [
+        ("2026-02-01 22:00:00", {"$lt": "2026-02-01T08:00:00"}, False),
+        ("2026-02-01T06:00:00", {"$gt": "2026-02-01 08:00"}, False),
+        ("2026-02-01 08:00:00.000", "2026-02-01T08:00", True),
+        ("2026-02-01 08:00:00", "2026-02-01 09:00:00 +01:00", True),
+        ("2026-02-01 08:00:00", {"$between": ["2026-02-01", "2026-02-01T08:00:00Z"]}, True),
+        (5, {"$between": [1, 4]}, False),
+        ("a[b]*?\nc", {"$like": "a[b]*?_c"}, True),
+        ("abc", {"$like": "a*"}, False),
+        ("100%", {"$like": r"100\%"}, True),
+        ("1000", {"$like": r"100\%"}, False),
+        (["x", "Ärger"], {"$ilike": "är%"}, True),
+        ("Ärger", {"$like": "är%"}, False),
+        (12, {"$like": "1%"}, False),
+        ("a" * 5000, {"$like": "%a" * 50 + "b"}, False),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_timestamps_ranges_and_patterns(stored, test, expected):
+    assert parse_filter({"x": test}).matches({"x": stored}) is expected
+    index = HybridIndex(None, None)
+    index.upsert([{"text": "t", "metadata": {"x": stored}}])
+    assert len(index.search("t", filter={"x": test})) == expected
+
+
+@pytest.mark.parametrize("test", [{"$between": [1]}, {"$between": "ab"}, {"$like": 1}])
+def test_a_bad_range_or_pattern_is_refused(test):
+    with pytest.raises(FilterError, match="takes"):
+        parse_filter({"x": test})

@@ -275,14 +275,6 @@ def test_a_released_index_opens_whole(replay, open_index):
     assert_whole(index)
 
 
-@pytest.mark.parametrize("replay", [FORMAT_2], indirect=True)
-def test_a_released_index_of_this_format_is_read_as_it_is(
-    replay, open_index, opensearch, cluster_name
-):
-    opensearch.indices.put_settings(index=cluster_name, body={"blocks.write": True})
-    assert_whole(open_index())
-
-
 @pytest.mark.parametrize("replay", [FORMAT_1, FORMAT_2], indirect=True)
 def test_a_released_index_can_be_reindexed_into_a_new_one(replay, opensearch, cluster_name):
     target = f"{cluster_name}-copy"
@@ -321,6 +313,7 @@ def test_an_upgrade_keeps_what_another_program_writes_meanwhile(replay, open_ind
     assert (index.search("new").legs["lexical"], len(index)) == (["a"], 5)
 
 
+@pytest.mark.parametrize("replay", [FORMAT_1, FORMAT_2], indirect=True)
 def test_a_reader_never_answers_from_stale_terms(replay, open_index, opensearch, cluster_name):
     opensearch.indices.put_settings(index=cluster_name, body={"blocks.write": True})
     reader = open_index()

@@ -70,10 +70,11 @@ def test_a_whole_code_outweighs_its_parts():
 
 
 def test_terms_change_only_with_the_analysis_version():
-    terms = Analyzer().document("fs.readFile opens the Café's 水泵")
+    terms = Analyzer().document("fs.readFile opens the Café's 水泵 .env")
     assert (VERSION, " ".join(terms)) == (
-        2,
-        "fs.readfile fsreadfil fs readfil read file open ~the cafe 水泵 水 泵 ^fs.readfile",
+        3,
+        "fs.readfile fsreadfil fs readfil read file open ~the cafe 水泵 水 泵 "
+        "env ^.env ^fs.readfile",
     )
 
 

@@ -155,3 +155,39 @@ def test_stacked_marks_never_reach_the_quadratic_step(mark, monkeypatch):
     index.upsert(["K-7 a" + mark * 30_000])
     assert index.search("K-7 a" + mark * 30_000)
     assert max(lengths) < 100
+
+
+NAMES = {
+    "2.8.1": ("Fixed in v2.8.1: the pump stalls.", ["2.8.10 has 8.1 and 2.8 too", "See 1.2.8."]),
+    "v2.8.1": (
+        "Fixed in 2.8.1: the pump stalls.",
+        ["v2.8.10 has 8.1 and v2.8 too", "v2.8.2, v1.8"],
+    ),
+    ".env": (
+        "Keep your secrets in a .env file beside the code.",
+        ["process.env is the env", "ENV"],
+    ),
+    ".NET": ("The client is written for .NET and runs anywhere.", ["net income", "the net"]),
+    "vitamin A": (
+        "Carrots and liver are rich in vitamin A, it is said.",
+        ["Vitamin C is a vitamin."],
+    ),
+    "World War I": ("It was built in World War I for the navy.", ["World War II was a world war."]),
+    "R&D": ("Our spending on R&D rose by a tenth last year.", ["Press R, then D.", "Baker Rd"]),
+    "AT&T": ("The line is leased from AT&T until next spring.", ["Meet at T junction", "att"]),
+}
+
+
+@pytest.mark.parametrize("query", NAMES)
+@pytest.mark.parametrize("embedding", [None, "all-MiniLM-L6-v2"])
+def test_a_name_with_a_mark_or_a_single_letter_comes_first(query, embedding):
+    wanted, others = NAMES[query]
+    texts = [
+        wanted,
+        *(f"{other} {'' if n else '.'}" + "z" * (n % 3) for other in others for n in range(120)),
+    ]
+    index = HybridIndex(None, embedding)
+    index.upsert(texts)
+    assert index.search(query)[0].text == wanted
+    bm25 = RankBM25Retriever.from_documents(map(Document, texts))
+    assert bm25.invoke(query)[0].page_content == wanted

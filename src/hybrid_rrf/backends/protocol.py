@@ -14,7 +14,7 @@ from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.errors import FilterError
 from hybrid_rrf.filters.syntax import parse_filter
-from hybrid_rrf.filters.tree import Filter, conditions_of
+from hybrid_rrf.filters.tree import PATTERNS, Filter, conditions_of
 from hybrid_rrf.utils.arrays import Array, unit
 
 
@@ -74,6 +74,10 @@ class Backend(ABC):
         chunks = list(self.get(ids, vectors=True))
         return self.ranking(chunks, self.metric.of(chunks, vector)).first(count)
 
+    def as_stored(self, vectors: Array) -> Array:
+        """Rows as `get` would give them back, if the store compresses them."""
+        return vectors
+
     def ranking(self, chunks: Sequence[Chunk], scores: Sequence[float]) -> Ranking:
         """Hits by falling score, and by id among equals."""
         order = sorted(range(len(chunks)), key=lambda at: (-scores[at], chunks[at].id))
@@ -94,7 +98,8 @@ class Backend(ABC):
         if self.dialect.restrictions_in(self.arguments).keys() == {name}:
             with suppress(FilterError):
                 where = parse_filter(self.arguments[name])
-                if where and not any(condition.instants for condition in conditions_of(where)):
+                # Stores compare timestamps as text, and match a pattern against any value's text.
+                if where and not any(c.instants or c.op in PATTERNS for c in conditions_of(where)):
                     return where
         return None
 

@@ -11,6 +11,7 @@ from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
 from hybrid_rrf.filters.translation import translate
 from hybrid_rrf.filters.tree import (
     COMPARISONS,
+    PATTERNS,
     Condition,
     Filter,
     Not,
@@ -53,7 +54,7 @@ class Dialect:
         if not isinstance(where, Condition):
             parts = [self.meaning(part, negated) for part in where.parts]
             return group(where.needs_all != negated, parts)
-        compares = where.op == "$in" or where.op in COMPARISONS
+        compares = where.op in ("$in", *COMPARISONS, *PATTERNS)
         parts = [Not(where) if negated else where]
         if compares and negated and not self.negation_keeps_missing:
             parts.append(Condition(where.key, "$exists"))

@@ -15,6 +15,7 @@ TOKEN = regex.compile(
 )
 # Each starts with the character that it replaces, which makes a search several times faster.
 _LINE_END_HYPHEN = re.compile(r"[-\xad\u2010](?<=\w.)[ \t\r]*\n[ \t]*(?=\w)")
+_AMPERSAND = re.compile(r"&(?:(?<=\b[A-Za-z]&)|(?<=\b[A-Za-z]{2}&))(?=[A-Za-z]{1,2}\b)")  # R&D
 _THOUSANDS = r"(?<=\d.)(?=(?:\d\d,)?\d{3}(?!\d))"
 _THOUSANDS_COMMA = re.compile(f",{_THOUSANDS}")
 _THOUSANDS_MARK = re.compile(rf"[,'’\xa0\u2009\u202f\u066c]{_THOUSANDS}")
@@ -36,7 +37,7 @@ _PLAIN_LETTERS = str.maketrans(
 _KATAKANA_AS_HIRAGANA = {code: code - 0x60 for code in range(ord("ァ"), ord("ヶ") + 1)}
 _SAME_LETTERS = _KATAKANA_AS_HIRAGANA | str.maketrans("کی", "كي")  # Persian kaf and yeh
 _CODE = regex.compile(
-    r"(?<!\d)_|_(?!\d)|::|\+\+|#|@|^/|/.+/|\p{Ll}\p{Lu}|\w\w\.\w|\w\.\w\w"
+    r"(?<!\d)_|_(?!\d)|::|\+\+|#|@|^[./]|/.+/|\p{Ll}\p{Lu}|\w\w\.\w|\w\.\w\w"
     r"|\p{L}-?\d|\d(?!(?:st|nd|rd|th|s)\b)\p{L}|\d[.:-]\d+[.:-]\d"
 )
 # These are names only where they stand alone, as a query or a heading: ENOENT, 404, save-exact.
@@ -49,17 +50,23 @@ _LONGEST_LOOKUP = 3
 _MOST_WANTED = 4
 _LONGEST_WANTED = 300
 _QUOTED = re.compile(r'["“„«「]([^"“”„«»「」]+)["”“»」]')
+# A letter that would be dropped as a stop word, where it names a kind: vitamin A, World War I.
+_LETTER_NAME = regex.compile(r"\b\p{L}{3,} (?:A(?![\w-]| \p{Lu})|[aI](?=\W*$))")
+DOT_NAME = re.compile(r"(?<![\w.)\]])\.[A-Za-z]+\b")  # .env, and not the end of process.env
+_VERSION_MARK = re.compile(r"v(?<!\wv)(?=\d+\.\d)")
 
 # A separator may be added or left out between two words, and between a letter and a digit.
 _GAP = re.compile(r"\s+|(?<=\d)[-_./]?(?=[^\W\d_])|(?<=[^\W\d_])[-_./]?(?=\d)")
 _ANY_GAP = r"(?:[-_/*`\s]|\.(?!\s))*"
 # A match must not go on as a longer word or number, in the scripts that put spaces between words.
 _GOES_ON = regex.compile(r"[\p{Cased}\d_+#]|[.-]\d")
-_BEGAN_BEFORE = regex.compile(r"(?<=[\p{Cased}\d_])\w|(?<=\d\.)\d")
+_BEGAN_BEFORE = regex.compile(r"(?<=[\p{Cased}\d_])[\w.]|(?<=\d\.)\d")
 
 
 def rejoined(text: str, thousands: str = "_") -> str:
-    """Mend what layout breaks apart: a word at a line's end, and a number in groups of digits."""
+    """Mend what would break apart: a word at a line's end, R&D, and groups of digits."""
+    if "&" in text:
+        text = _AMPERSAND.sub("_", text)
     if "\n" in text:
         text = _LINE_END_HYPHEN.sub("-", text)
     is_usual = text.isascii() and "'" not in text
@@ -109,8 +116,9 @@ def only_names(text: str) -> list[str]:
 
 
 def phrases_in(text: str) -> list[str]:
-    """What a text puts in quotation marks. A mark without a partner is ignored."""
-    return [phrase for phrase in _QUOTED.findall(text) if any(map(str.isalnum, phrase))]
+    """What a text puts in a pair of quotation marks, or else its names that end in a letter."""
+    quoted = [phrase for phrase in _QUOTED.findall(text) if any(map(str.isalnum, phrase))]
+    return quoted or _LETTER_NAME.findall(text)
 
 
 class Exact:
@@ -118,7 +126,8 @@ class Exact:
 
     def __init__(self, wanted: str, importance: float = 1) -> None:
         self.importance = min(importance, 1)
-        parts = _GAP.split(_comparable(wanted).strip(" .,?!"))
+        dot = "." if DOT_NAME.fullmatch(wanted) else ""
+        parts = _GAP.split(dot + _comparable(wanted).strip(" .,?!"))
         self._pattern = re.compile(_ANY_GAP.join(map(re.escape, parts)))
 
     def is_in(self, text: str) -> bool:
@@ -143,8 +152,10 @@ def exact_among(query: str, phrases: list[str], codes: list[str]) -> list[Exact]
 
 def _tokens(words: list[str]) -> list[str]:
     text = normalized(rejoined(" ".join(words))).replace("\\", "/")
-    return [token for _, token in TOKEN.findall(text)]
+    dotted = DOT_NAME.findall(text)
+    return [f".{token}" if f".{token}" in dotted else token for _, token in TOKEN.findall(text)]
 
 
 def _comparable(text: str) -> str:
-    return unaccented(normalized(rejoined(text, thousands=""))).replace("\\", "/")
+    plain = unaccented(normalized(rejoined(text, thousands="")))
+    return _VERSION_MARK.sub("", plain).replace("\\", "/")

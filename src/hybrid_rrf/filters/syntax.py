@@ -11,7 +11,8 @@ MAX_NESTING = 32
 MAX_CONDITIONS = 10_000
 MAX_VALUES = 1_000_000
 
-_OPERATORS = ("$eq", "$ne", *tree.COMPARISONS, "$in", "$nin", "$contains", "$exists")
+_ONE_OPERAND = (*tree.COMPARISONS, "$contains", *tree.PATTERNS)
+_OPERATORS = ("$eq", "$ne", "$in", "$nin", *_ONE_OPERAND, "$between", "$exists")
 _LLAMA_COMPARISONS = {
     "==": "$eq",
     "!=": "$ne",
@@ -82,7 +83,13 @@ class _Parser:
             if not isinstance(operand, bool):
                 raise FilterError(f"$exists on {key!r} takes True or False, not {operand!r:.80}.")
             return Condition(key, op) if operand else Not(Condition(key, op))
-        if op == "$contains" or op in tree.COMPARISONS:
+        if op == "$between":
+            if not (isinstance(operand, list | tuple) and len(operand) == 2):
+                raise FilterError(f"$between on {key!r} takes [low, high], not {operand!r:.80}.")
+            return self.entry(key, {"$gte": operand[0], "$lte": operand[1]}, level)
+        if op in tree.PATTERNS and not isinstance(operand, str):
+            raise FilterError(f'{op} on {key!r} takes text such as "re%", not {operand!r:.80}.')
+        if op in _ONE_OPERAND:
             value = _operand(key, op, operand)
             if op != "$contains" and value[0] == "boolean":
                 raise FilterError(f"{op} on {key!r} cannot order True and False. Use $eq.")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, Not
+from hybrid_rrf.filters.tree import COMPARISONS, PATTERNS, Condition, Filter, Not
 
 T = TypeVar("T")
 
@@ -59,6 +59,6 @@ def _dictionary_leaf(condition: Condition, negated: bool) -> dict[str, Any] | No
         return {key: {"$nin" if negated else "$in": values}}
     if op == "$exists":
         return {key: {op: not negated}}
-    if op == "$contains" or op in COMPARISONS:
+    if op in ("$contains", *PATTERNS, *COMPARISONS):
         return {"$not": {key: {op: values[0]}}} if negated else {key: {op: values[0]}}
     return None

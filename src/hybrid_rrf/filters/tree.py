@@ -1,5 +1,6 @@
 """What a filter means. `matches` is the definition, and back ends only translate these classes."""
 
+import fnmatch
 import operator
 import re
 from collections import defaultdict
@@ -31,8 +32,10 @@ WHOLE_VALUE_TESTS: dict[str, Callable[[str, Any, Any], bool]] = {
         kind == "string" and part[1].lower() in stored.lower()
     ),
 }
+PATTERNS = ("$like", "$ilike")
+_AS_GLOB = {"%": "*", "_": "?", "*": "[*]", "?": "[?]", "[": "[[]"}
 _KINDS = {str: "string", int: "number", float: "number", bool: "boolean", type(None): "missing"}
-_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.,]*(Z|[+-]\d\d(:?\d\d)?)")
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.,]*( ?Z| ?[+-]\d\d(:?\d\d)?)?")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -54,13 +57,14 @@ def typed(value: Any) -> Typed:
 
 
 def instant(value: Typed) -> int | None:
-    """Microseconds since 1970, if the value is an ISO timestamp with an offset."""
+    """Microseconds since 1970, if the value is an ISO timestamp. With no offset, it is in UTC."""
     if value[0] != "string" or not _TIMESTAMP.fullmatch(value[1]):
         return None
     try:
-        return (datetime.fromisoformat(value[1]) - _EPOCH) // timedelta(microseconds=1)
+        moment = datetime.fromisoformat(value[1])
     except ValueError:  # such as a 13th month
         return None
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
 
 
 def look_up(fields: Mapping[str, Any], key: str) -> Any:
@@ -73,9 +77,17 @@ def look_up(fields: Mapping[str, Any], key: str) -> Any:
     return value
 
 
+def paths_in(fields: Mapping[str, Any], start: str = "") -> Iterator[str]:
+    """Every key, and the dotted path of every nested one."""
+    for key, value in fields.items():
+        yield start + key
+        if isinstance(value, Mapping):
+            yield from paths_in(value, f"{start}{key}.")
+
+
 @dataclass(frozen=True)
 class Condition:
-    """A test of one key: `$in`, `$contains`, a comparison, or one of `WHOLE_VALUE_TESTS`."""
+    """A test of one key: `$in`, `$contains`, a comparison, a pattern or a whole-value test."""
 
     key: str
     op: str
@@ -91,6 +103,13 @@ class Condition:
         """The operands that are timestamps. A store would compare them as text."""
         return frozenset(at for at in map(instant, self.operands) if at is not None)
 
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        """SQL's LIKE, by way of a glob, whose expression cannot take exponential time."""
+        parts = re.findall(r"(?s)\\?.", self.operand[1])
+        glob = "".join(p[-1] if p in ("\\%", "\\_") else _AS_GLOB.get(p[-1], p[-1]) for p in parts)
+        return re.compile(fnmatch.translate(glob), re.IGNORECASE if self.op == "$ilike" else 0)
+
     def accepts(self, value: Typed) -> bool:
         """Whether a stored value passes. A list passes if one of its members does."""
         kind, stored = value
@@ -105,6 +124,8 @@ class Condition:
         return self.accepts(typed(look_up(fields, self.key)))
 
     def _accepts_one(self, value: Typed) -> bool:
+        if self.op in PATTERNS:
+            return value[0] == "string" and self.pattern.match(value[1]) is not None
         moment = instant(value) if self.instants else None
         if self.op not in COMPARISONS:
             return value in self.operands if moment is None else moment in self.instants

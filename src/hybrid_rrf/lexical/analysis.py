@@ -33,8 +33,8 @@ _SCRIPT = regex.compile(
     r"|(?P<hindi>\p{Devanagari})|(?P<tamil>\p{Tamil})|(?P<armenian>\p{Armenian})"
 )
 _SAME_SCRIPT = {"serbian": "russian", "nepali": "hindi"}
-# Raise this whenever the same text would give other terms: stored terms are then made anew.
-VERSION = 2
+# Raise this when a chunk would give other terms, for words or for filters: all are made anew.
+VERSION = 3
 # Marked terms stand apart from any stem, and do not count towards a chunk's length: a stop word,
 # and a name that the chunk defines.
 MARKS = STOP, DEFINES = "~", "^"
@@ -176,6 +176,7 @@ class Analyzer:
         looked_up = spelling.only_names(text)
         codes = looked_up or spelling.codes_in(text)
         names = [name for code in codes for name in self._terms.wholes(code.lstrip("/"))]
+        names = [name for name in names if f".{name}" not in names]  # .env is not ENV
         extra = [DEFINES + name for name in names]
         if looked_up and len(terms) > len(codes):
             extra = _WHOLE_WEIGHT * extra + (_WHOLE_WEIGHT - 1) * names
@@ -192,11 +193,17 @@ class Analyzer:
             bare = word.strip(punctuation)
             if len(bare) > 1 and not (bare[-1].islower() and spelling.is_plain(bare)):
                 for name in (spelling.only_names(word) or spelling.codes_in(word))[:1]:
-                    definitions.append(DEFINES + self._terms.wholes(name.lstrip("/"))[0])
+                    whole = self._terms.wholes(name.lstrip("/."))[0]
+                    definitions.append(DEFINES + whole[bool(_VERSION_NUMBER.fullmatch(whole)) :])
         return definitions
 
     def terms_of(self, word: str) -> Sequence[str]:
         """The terms of one of `words_of` a text."""
+        if "." in word and (names := spelling.DOT_NAME.findall(word)):
+            return [*self._token_terms(word), *(DEFINES + name.lower() for name in names)]
+        return self._token_terms(word)
+
+    def _token_terms(self, word: str) -> Sequence[str]:
         bare = word.strip(".-:/@")
         if (bare.isascii() and bare.isidentifier()) or _ONE_TOKEN.fullmatch(bare):
             return self._terms[bare]  # most words, and they need no tokenizing

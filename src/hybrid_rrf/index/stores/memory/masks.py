@@ -83,7 +83,7 @@ class Column:
             named = [*condition.operands, *(("instant", at) for at in condition.instants)]
             numbers = map(self._postings.vocabulary.get, named)
             terms = np.array([number for number in numbers if number is not None], int)
-        elif self._holds_only_lists:
+        elif self._holds_only_lists and op.startswith("$substring"):
             return np.zeros(size, bool)  # LlamaIndex's `any` asks each list for substrings too
         else:
             terms = self._accepted_strings(condition)

@@ -5,7 +5,6 @@ A term is a digest of the key and the kind of value, followed by text that sorts
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -35,7 +34,7 @@ class Clause(NamedTuple):
 def terms_of(fields: Metadata) -> list[str]:
     """The terms by which filters find a chunk."""
     terms = []
-    for key in dict.fromkeys(_paths(fields)):
+    for key in dict.fromkeys(tree.paths_in(fields)):
         kind, stored = value = tree.typed(tree.look_up(fields, key))
         if kind != "missing":
             terms.append(_term(key, "kind", kind))
@@ -118,14 +117,6 @@ def _range(key: str, op: str, kind: str, value: Any) -> Clause:
 
 def _of_kind(key: str, kind: str) -> Clause:
     return Clause({"term": {FIELD: _term(key, "kind", kind)}})
-
-
-def _paths(fields: Mapping[str, Any], start: str = "") -> Iterator[str]:
-    """Every key, and the dotted path of every nested one."""
-    for key, value in fields.items():
-        yield start + key
-        if isinstance(value, Mapping):
-            yield from _paths(value, f"{start}{key}.")
 
 
 def _forms(value: Typed) -> list[Typed]:
