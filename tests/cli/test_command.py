@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -144,12 +145,33 @@ def test_ids_do_not_depend_on_earlier_runs(docs, search):
     assert found(search(docs, "gasket")) == ["1"]
 
 
-def test_the_last_file_takes_its_text_with_it(docs, run, tmp_path):
+def test_an_empty_folder_empties_an_index_only_on_request(docs, run, search, tmp_path):
     (docs / "a.md").write_text(PAGE)
     run("index", docs, tmp_path / "index", "--model", "none")
+    query, size = PAGE.split()[-1], len(HybridIndex(tmp_path / "index"))
+    assert search(docs, query)
     (docs / "a.md").unlink()
-    assert "0 chunks" in run("index", docs, tmp_path / "index").out
+    assert "--replace" in run("index", docs, tmp_path / "index", status=2).err
+    assert len(HybridIndex(tmp_path / "index")) == size > 0
+    assert search(docs, query) == []
+    assert "0 chunks" in run("index", docs, tmp_path / "index", "--replace").out
     assert len(HybridIndex(tmp_path / "index")) == 0
+
+
+def test_a_folder_that_cannot_be_listed_keeps_its_chunks(docs, run, tmp_path, monkeypatch):
+    (docs / "part").mkdir()
+    for name in ("a.md", "part/b.md"):
+        (docs / name).write_text(PAGE)
+    run("index", docs, tmp_path / "index", "--model", "none")
+
+    def refusing(path, scandir=os.scandir):  # permissions do not bind a test that runs as root
+        if str(path) == str(docs / "part"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    assert "keeps any chunks" in run("index", docs, tmp_path / "index").err
+    assert HybridIndex(tmp_path / "index").get(filter={"source": "part/b.md"})
 
 
 def test_a_bad_row_loses_nothing_and_fails_the_run(docs, run, search, tmp_path):

@@ -188,3 +188,10 @@ def test_nodes_join_by_their_own_offsets():
     ]
     [joined] = merge_adjacent([NodeWithScore(node=node, score=0.5) for node in nodes])
     assert (joined.text, joined.node.start_char_idx, joined.node.end_char_idx) == (TEXT[:31], 0, 31)
+
+
+def test_equal_texts_under_two_object_ids_are_two_chunks():
+    first, second = "65f1c0ffee0ddba11ad0be01", "65f1c0ffee0ddba11ad0be02"
+    assert len(fused(fixed(Document("t", id=first)), fixed(Document("t", id=second)))) == 2
+    legs = (fixed(Document("t", metadata={"_id": id_})) for id_ in (first, second))
+    assert len(fused(*legs)) == 2

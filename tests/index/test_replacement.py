@@ -162,3 +162,76 @@ def test_a_chosen_id_of_24_hex_digits_is_left_alone(index):
     index.upsert([page(id="507f1f77bcf86cd799439011")])
     index.upsert([page()])
     assert len(index.get(["507f1f77bcf86cd799439011"])) == 1
+
+
+def faq(text="Refunds take five days.", **metadata):
+    return {"text": text, "metadata": {"source": "faq.md", **metadata}}
+
+
+@pytest.mark.parametrize("key", ["client_id", "projectId", "Shop ID", "team_uuid"])
+@pytest.mark.parametrize("text", ["Refunds take five days.", "Refunds take a week."])
+def test_replace_sources_does_not_cross_an_identifier(index, key, text):
+    index.upsert([faq(**{key: "a"})])
+    second = [faq(text, **{key: "b"})]
+    with pytest.raises(ValueError, match=rf"PlaceKeys\(owner=\['{key}'\]\).*edit, add replace="):
+        index.upsert(second, replace_sources=True)
+    assert [chunk.metadata[key] for chunk in index] == ["a"]
+    index.upsert(second, replace_sources=True, replace={key: {"$exists": True}})
+    assert [chunk.metadata[key] for chunk in index] == ["b"]
+
+
+def test_a_reload_does_not_remove_another_owners_file_beside_it():
+    index = HybridIndex(None, None)
+    index.upsert([faq("one", client={"id": 1}), faq("two", client={"id": 2})])
+    with pytest.raises(ValueError, match=r"'client\.id' is 1"):
+        index.upsert([faq("three", client={"id": 2})], replace_sources=True)
+    assert len(index) == 2
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["id", "_id", "doc_id", "ref_doc_id", "element_id", "chunkId", "run_id", "revision_id", "grid"],
+)
+def test_the_ids_of_loaders_chunks_runs_and_revisions_may_change(index, key):
+    for value in "ab":
+        index.upsert([faq(value, **{key: value})], replace_sources=True)
+    assert [chunk.text for chunk in index] == ["b"]
+
+
+def test_an_identifier_that_each_chunk_has_for_itself_may_change(index):
+    for values in ("abc", "cd"):
+        index.upsert([faq(value, product_id=value) for value in values], replace_sources=True)
+    assert sorted(chunk.text for chunk in index) == ["c", "d"]
+
+
+@pytest.mark.parametrize("key", ["republic", "publication", "oracle", "accessory", "newsgroup"])
+def test_a_key_that_merely_contains_a_permission_word_tells_chunks_apart(index, key):
+    for value in "ab":
+        index.upsert([{"text": "The capital.", "metadata": {key: value}}])
+    assert len(index) == 2
+
+
+@pytest.mark.parametrize("key", ["groups", "ACLs", "isPublic", "allowed_users", "usergroups"])
+def test_narrowing_a_permission_keeps_the_id(key):
+    first, second = (assign_ids([{"text": "t", "metadata": {key: v}}])[0] for v in ("all", "me"))
+    assert first["id"] == second["id"]
+
+
+def test_chunks_that_release_0_2_numbered_take_their_new_ids_without_duplicates(open_index):
+    def capital(republic, **more):
+        return {"text": "The capital.", "metadata": {"republic": republic}, **more}
+
+    old_ids = [
+        "b4d08cc0-93c8-8bf5-a0e2-cb462b9ef015",
+        "b4d08cc0-93c8-8bf5-a0e2-269d1f263d7b",
+        "b4d08cc0-93c8-8bf5-a0e2-eb54dfe9771d",
+    ]
+
+    open_index(word_vectors).upsert(
+        capital(name, id=id_) for name, id_ in zip("abc", old_ids, strict=True)
+    )
+    index = open_index(word_vectors)
+    index.upsert([capital("b"), capital("d")])
+    index.upsert(map(capital, "cab"))
+    assert sorted(chunk.metadata["republic"] for chunk in index) == list("abcd")
+    assert not index.get(old_ids)

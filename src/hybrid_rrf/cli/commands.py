@@ -144,7 +144,7 @@ def _open(arguments: Namespace) -> HybridIndex:
     corpus = _index(folder, arguments)
     # Queries and reports hold the queries' very words, so they would be the best hits.
     own_files = [vars(arguments).get(name) for name in ("queries", "html", "settings", "save")]
-    sync(corpus, path, _warn, without=[file for file in own_files if file])
+    sync(corpus, path, _warn, take_over=True, without=[file for file in own_files if file])
     return corpus
 
 

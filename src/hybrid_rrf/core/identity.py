@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -24,7 +25,12 @@ _VOLATILE = re.compile(
     r"|(file_|date_?|last_?)*(modified|accessed|updated|processed)(_?(date|time|at))?|lastmod"
     r"|(loaded|fetched|crawled|indexed|ingested)_?at"
 )
-_PERMISSION = re.compile(r"(?i)group|role|acl|access|permi|allow|deny|visib|public|private|shared")
+# One word of a key. People also run words together, as in "usergroups" or "ispublic".
+_PERMISSION = re.compile(
+    r"(is|has|can|user|read|write|work|sub|security|dis|in|un|non)*"
+    r"(group|role|acl|access|permi(ssion|tted)|allow|deny|visib(le|ility)|public|private|shared)"
+    r"(s|ed|ly|ible|id|name|list|level|control|user|group|role|team|with|by|to|only)*"
+)
 # The documents and nodes that got their ids from `assign_ids`, by their identities.
 _assigned = WeakValueDictionary[int, Any]()
 _encode = json.JSONEncoder(default=str).encode
@@ -115,6 +121,17 @@ def is_volatile(key: Any) -> bool:
     return _VOLATILE.fullmatch(str(key)) is not None
 
 
+@lru_cache(4096)
+def is_permission(key: Any) -> bool:
+    """Whether a metadata key says who may see a chunk."""
+    return any(map(_PERMISSION.fullmatch, words_in(key)))
+
+
+def words_in(key: Any) -> list[str]:
+    """The words of a metadata key, however they are joined, in small letters."""
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", str(key)).lower())
+
+
 def fingerprint(chunk: Chunk, keys: PlaceKeys) -> str:
     """A digest of a chunk's text, place and other metadata."""
     return digest(chunk.text, place_as_text(chunk, keys), other_metadata(chunk, keys))
@@ -193,7 +210,7 @@ def _digests(chunk: Chunk, keys: PlaceKeys) -> tuple[str, str]:
     # With no source, only the metadata tells equal texts apart. Permissions are left out, or
     # narrowing them would make a second chunk and leave the first one open to all.
     other = other_metadata(chunk, keys).items()
-    labels = {key: v for key, v in other if not (is_volatile(key) or _PERMISSION.search(str(key)))}
+    labels = {key: v for key, v in other if not (is_volatile(key) or is_permission(key))}
     content = digest(text, place, labels | owner)
     return content, digest(content)
 

@@ -15,7 +15,7 @@ from hybrid_rrf.core.nodes import from_flat
 IdKey = str | Callable[[Chunk], Any] | None
 # Stores and rerankers add these, each with a meaning of its own.
 _ADDED_KEYS = frozenset(
-    {*ANNOTATION_KEYS, "_id", "_collection_name", "pk"}
+    {*ANNOTATION_KEYS, "_collection_name", "pk"}
     | {"score", "_score", "relevance_score", "distance", "_distance", "retrieval_score"}
 )
 _CHOSEN, _DERIVED, _MADE_UP, _MISSING = range(4)  # a pair keeps the id that comes first here
@@ -98,6 +98,14 @@ def agree(first: Chunk, second: Chunk, keys: PlaceKeys = DEFAULT_PLACE_KEYS) -> 
         return True
     ours, theirs = _content(first, keys), _content(second, keys)
     return all(_plain(ours[key]) == _plain(theirs[key]) for key in ours.keys() & theirs.keys())
+
+
+def twins_among(chunks: Iterable[Chunk], others: Iterable[Chunk]) -> dict[int, Chunk]:
+    """One of the others that agrees with each chunk, if any does, by the chunk's identity."""
+    alike = defaultdict(list)
+    for other in others:
+        alike[other.text].append(other)
+    return {id(c): other for c in chunks for other in alike[c.text] if agree(c, other)}
 
 
 def keyed_id(chunk: Chunk, id_key: IdKey, leg: str) -> str:
@@ -199,8 +207,9 @@ def _content(chunk: Chunk, keys: PlaceKeys) -> dict[Any, Any]:
         key: value
         for key, value in (chunk.metadata | place).items()
         if key not in _ADDED_KEYS and _plain(value) not in ("None", "nan", "")
-        # LlamaIndex draws source ids at random.
-        if not (identity.is_volatile(key) or (key in place and identity.is_random(str(value))))
+        if not identity.is_volatile(key)
+        # LlamaIndex draws source ids at random, and stores their own.
+        if not ((key in place or key == "_id") and identity.is_random(str(value)))
     }
 
 

@@ -51,8 +51,8 @@ def sync(
             f"The index was built from another place than {root}, and those chunks would be "
             "removed. Choose a new index, or pass --replace if the files have moved."
         )
-    paths, changed, unreadable = {}, {}, set()
-    for path, source in _files(root, without, warn):
+    paths, changed, unreadable, unseen = {}, {}, set(), list[Path]()
+    for path, source in _files(root, without, warn, unseen):
         try:
             content, encoding = read_file(path)
             tag = f"{prefix}{source}@{digest(content)}-{_READER_VERSION}"
@@ -70,6 +70,12 @@ def sync(
         raise ValueError(f"{root} is not an index, and has no readable file: {' '.join(SUFFIXES)}")
 
     stale = {tag for tag in indexed - paths.keys() if tag.rpartition("@")[0] not in unreadable}
+    stale -= {tag for tag in stale if any(map((root / source_in(tag)).is_relative_to, unseen))}
+    if stale and not (paths or take_over):
+        raise ValueError(
+            f"{root} has no readable file, as when a drive is not mounted, so the index was left "
+            "as it is. To empty the index, pass --replace."
+        )
     if stale or any(changed.values()):
         # Tables can share ids, so if one changed, all are read again: the first keeps an id.
         if any(map(_is_table, stale | changed.keys())):
@@ -106,11 +112,18 @@ def _tagged(files: dict[str, list[Chunk]], taken: set[str | None], warn: Warn) -
             yield chunk
 
 
-def _files(root: Path, without: Collection[Path], warn: Warn) -> Iterator[tuple[Path, str]]:
-    """Each file of a kind that we read, with its name relative to the root."""
+def _files(
+    root: Path, without: Collection[Path], warn: Warn, unseen: list[Path]
+) -> Iterator[tuple[Path, str]]:
+    """Each file that we read, with its name in the root. Folders that fail go into `unseen`."""
+
+    def skip(error: OSError) -> None:
+        unseen.append(Path(error.filename))
+        warn(f"Skipped {error}. The index keeps any chunks that it had.")
+
     root = root / "corpus.jsonl" if is_beir(root) else root
     ignored, left_out = set(map(os.path.realpath, without)), Counter[str]()
-    for path in _walk(root, warn) if root.is_dir() else [root]:
+    for path in _walk(root, skip) if root.is_dir() else [root]:
         if os.path.realpath(path) in ignored:
             continue
         if not os.path.isfile(path):  # reading a pipe or a device would never end
@@ -125,8 +138,8 @@ def _files(root: Path, without: Collection[Path], warn: Warn) -> Iterator[tuple[
         warn(f"Left out files of kinds that are not read, {total:,} in all: {kinds:.300}")
 
 
-def _walk(root: Path, warn: Warn) -> Iterator[Path]:
-    for folder, subfolders, names in os.walk(root, onerror=lambda error: warn(f"Skipped {error}")):
+def _walk(root: Path, skip: Callable[[OSError], None]) -> Iterator[Path]:
+    for folder, subfolders, names in os.walk(root, onerror=skip):
         subfolders[:] = sorted(n for n in subfolders if n[0] != "." and n not in _SKIPPED_FOLDERS)
         if not is_index(Path(folder)):
             yield from (Path(folder, n) for n in sorted(names) if not n.startswith(_HIDDEN))

@@ -5,14 +5,18 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from hybrid_rrf.core import identity
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.identity import PlaceKeys, digest, fingerprint, is_derived, place_as_text
+from hybrid_rrf.filters.tree import Condition
 from hybrid_rrf.index.embedding.embedder import Embedder
 from hybrid_rrf.index.embedding.local_model import LocalModel
 from hybrid_rrf.index.protocol import Store
 from hybrid_rrf.index.records import Row
 
 _RELEASED_ID = re.compile(r"[\da-f]{24}(-\d+)?")  # as release 0.1 derived them
+# Release 0.2 left these keys out of the id of a chunk with no source, even "republic".
+_LEFT_OUT = re.compile(r"(?i)group|role|acl|access|permi|allow|deny|visib|public|private|shared")
 # How many of a derived id's first characters cover its text and place, and its owner as well.
 _CONTENT, _CONTENT_AND_OWNER = 8, 23
 
@@ -24,7 +28,7 @@ RETIRED_FIELDS = {"shuffle": {"type": "long", "index": False}}
 
 
 class FormerIds:
-    """Finds the ids that chunks were given by release 0.1, or before their owner's key was named.
+    """Finds the ids that chunks were given by a release, or before their owner's key was named.
 
     Such an id starts like today's. To find it, each source's stored chunks are read once.
     """
@@ -32,6 +36,7 @@ class FormerIds:
     def __init__(self, store: Store, keys: PlaceKeys) -> None:
         self._store, self._keys = store, keys
         self._read_sources: set[str | None] = {None}
+        self._read_keys: set[str] = set()
         self._ids: dict[tuple[str, str], set[str]] = defaultdict(set)
 
     def of(self, chunks: Sequence[Chunk]) -> list[list[str]]:
@@ -43,17 +48,28 @@ class FormerIds:
                 if is_derived(id_ := str(stored.id)) or _RELEASED_ID.fullmatch(id_):
                     self._ids[self._key(stored)].add(id_)
             self._read_sources.update(unread)
+        self._read_left_out([chunk for source, chunk in by_source if source is None])
         found, seen = [], Counter[str]()
         for source, chunk in by_source:
-            if source is None:  # there is no source to read, but the old id can be worked out
+            current, alike = str(chunk.id)[:_CONTENT_AND_OWNER], self._ids.get(self._key(chunk), ())
+            found.append(sorted(id_ for id_ in alike if not id_.startswith(current)))
+            if source is None:  # there is no source to read, but 0.1's id can be worked out
                 old = fingerprint(chunk, self._keys)
                 seen[old] += 1
-                found.append([old if seen[old] == 1 else f"{old}-{seen[old]}"])
-            else:
-                current = str(chunk.id)[:_CONTENT_AND_OWNER]
-                alike = self._ids.get(self._key(chunk), ())
-                found.append(sorted(id_ for id_ in alike if not id_.startswith(current)))
+                found[-1].append(old if seen[old] == 1 else f"{old}-{seen[old]}")
         return found
+
+    def _read_left_out(self, chunks: Sequence[Chunk]) -> None:
+        """File the stored chunks with such a key under the ids that they would get today."""
+        keys = {key for chunk in chunks for key in chunk.metadata} - self._read_keys
+        for key in (
+            key for key in keys if _LEFT_OUT.search(key) and not identity.is_permission(key)
+        ):
+            for stored in self._store.find(None, Condition(key, "$exists")):
+                [today] = identity.with_ids([replace(stored, id=None)], self._keys)
+                if is_derived(str(stored.id)):
+                    self._ids[self._key(today)].add(str(stored.id))
+        self._read_keys |= keys
 
     def _key(self, chunk: Chunk) -> tuple[str, str]:
         return str(chunk.id)[:_CONTENT], digest(self._keys.owner_of(chunk.metadata))

@@ -1,16 +1,26 @@
 """Which stored chunks an upsert replaces, and when it must be refused instead."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hybrid_rrf.core import identity
 from hybrid_rrf.core.chunks import Chunk, encodable
 from hybrid_rrf.core.identity import DerivedId, PlaceKeys, digest
+from hybrid_rrf.filters import tree
 from hybrid_rrf.filters.tree import Condition, Filter, all_of, passes, typed
 from hybrid_rrf.index.migrations import FormerIds
 from hybrid_rrf.index.protocol import Store
 
 _LARGE_BATCH = 1000
+# What loaders and frameworks give ids to, and the parts, runs and revisions of a source. Such an
+# id may change whenever the source is loaded again.
+_NOT_OWNERS = """
+    doc document file source content node parent child element record vector embedding point
+    chunk split segment section passage paragraph block page row
+    run job batch task trace request execution pipeline load loader ingest ingestion import upload
+    crawl scrape sync revision rev version commit snapshot build release
+"""
 
 
 @dataclass
@@ -57,9 +67,28 @@ class Replacement:
             for key in self.keys.owner
             if all(isinstance(owner.get(key), str | int) for owner in owners)
         ]
-        batch = set(map(self._source_and_owner, self.chunks))
-        found = self.store.find(None, all_of(sources, self.where, *shared), vectors)
-        return (chunk for chunk in found if self._source_and_owner(chunk) in batch)
+        old, new = defaultdict(list), defaultdict(list)
+        for chunk in self.chunks:
+            new[self._source_and_owner(chunk)].append(chunk)
+        for chunk in self.store.find(None, all_of(sources, self.where, *shared), vectors):
+            old[self._source_and_owner(chunk)].append(chunk)
+        for key in old.keys() & new.keys():
+            self._check_owner(old[key], new[key])
+            yield from old[key]
+
+    def _check_owner(self, stored: list[Chunk], chunks: list[Chunk]) -> None:
+        """An identifier that a whole source has, and that would change, may be its owner's."""
+        keys = {key for chunk in chunks for key in tree.paths_in(chunk.metadata)}
+        for key in sorted(filter(_may_name_owner, keys - tree.keys_of(self.where or tree.NOTHING))):
+            old, new = _values(stored, key), _values(chunks, key)
+            if new and (lost := sorted(old - new)) and 1 in (len(old), len(new)):
+                owner = [*self.keys.owner_of(chunks[0].metadata), key]
+                raise ValueError(
+                    f"replace_sources would remove chunks whose {key!r} is {lost[0]}. If they are "
+                    f"another owner's, open the index with place_keys=PlaceKeys(owner={owner}). If "
+                    f'this is an edit, add replace={{{key!r}: {{"$exists": True}}}}. '
+                    "Nothing was written."
+                )
 
     def _source_and_owner(self, chunk: Chunk) -> str:
         return digest(self.keys.source_of(chunk.fields), self.keys.owner_of(chunk.metadata))
@@ -109,3 +138,12 @@ class Replacement:
         old, new = (encodable(identity.other_metadata(c, self.keys)) for c in (stored, chunk))
         keys = (key for key in old | new if not identity.is_volatile(key))
         return sorted(key for key in keys if digest(old.get(key)) != digest(new.get(key)))
+
+
+def _values(chunks: list[Chunk], key: str) -> set[str]:
+    return {str(v) for chunk in chunks if (v := tree.look_up(chunk.metadata, key)) is not None}
+
+
+def _may_name_owner(key: str) -> bool:
+    *_, kind, last = "doc", "doc", *identity.words_in(key)  # a bare "id" is a document's
+    return last in ("id", "uuid", "guid") and kind not in _NOT_OWNERS.split()
