@@ -17,7 +17,7 @@ class LegTimeoutError(LegError, TimeoutError):
 
 
 class FilterError(ValueError):
-    """A filter is malformed, or cannot bind every leg."""
+    """A filter is malformed, or we cannot tell which chunks a leg may return."""
 
 
 class StoreError(RuntimeError):
@@ -47,11 +47,21 @@ def require(module: str, extra: str) -> ModuleType:
         ) from None
 
 
+def add_advice(error: Exception, advice: str) -> None:
+    """Add to another library's error, which keeps its type for those who catch it."""
+    if [type(argument) for argument in error.args] == [str]:
+        error.args = (f"{error.args[0].rstrip('.')}. {advice}",)
+    if advice not in str(error):
+        error.add_note(advice)
+
+
 def leg_failure(failures: dict[str, BaseException]) -> LegError:
     """One error that names each failed leg."""
     message = " ".join(
         f"The leg {name!r} failed: {type(error).__name__}: {str(error).rstrip('.')}."
         for name, error in failures.items()
     )
+    if "same thread" in message:  # as SQLite says
+        message += " For the caller's thread, make a sync call with max_concurrency=1, no timeout."
     late = all(isinstance(error, TimeoutError) for error in failures.values())
     return (LegTimeoutError if late else LegError)(message, failures)

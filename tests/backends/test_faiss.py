@@ -15,11 +15,12 @@ from backends.filled import (
 )
 from langchain_community.docstore.in_memory import InMemoryDocstore
 from langchain_community.vectorstores import FAISS
+from langchain_core.embeddings import DeterministicFakeEmbedding
 from llama_index.vector_stores.faiss import FaissMapVectorStore, FaissVectorStore
 from store_suite import StoreSuite, named, nodes_of, teams
 from support import LISTS, NESTED, SCALARS, WordEmbeddings, ids, varied_documents
 
-from hybrid_rrf import HybridRRFRetriever
+from hybrid_rrf import HybridRRFRetriever, LegError
 from hybrid_rrf.backends import backend_for
 from hybrid_rrf.backends.contract import CHUNKS, DIMENSION, QUERY, BackendContract
 from hybrid_rrf.filters.syntax import parse_filter
@@ -64,6 +65,9 @@ class TestContract(BackendContract):
 class TestLangChain(StoreSuite):
     def fill(self, documents):
         return FAISS.from_documents(documents, WordEmbeddings())
+
+    def empty(self):
+        return FAISS(WordEmbeddings(), trained("Flat"), InMemoryDocstore(), {})
 
 
 class TestLlamaIndex(StoreSuite):
@@ -207,3 +211,15 @@ def test_some_set_ups_are_left_to_the_general_adapter():
     store = langchain_store(CHUNKS[:3], faiss.IndexFlat(DIMENSION, faiss.METRIC_L1))
     assert backend_for(store) is None
     assert len(hybrid(store.as_retriever(), CHUNKS[:3]).search("text")) == 3
+
+
+@pytest.mark.parametrize("factory", ["PQ4x4", "LSH", "IVF2,PQ4x4", "HNSW8_PQ4x4", "PCA8,Flat"])
+def test_an_index_that_compresses_knows_its_model_from_another(factory):
+    store = FAISS(WordEmbeddings(), trained(factory), InMemoryDocstore(), {})
+    store.add_texts([f"pump part{n}" for n in range(40)], ids=list(map(str, range(40))))
+    assert (
+        "7" in HybridRRFRetriever.from_vector_store(store).search("pump part7").legs["semantic"][:3]
+    )
+    other = HybridRRFRetriever.from_vector_store(store, DeterministicFakeEmbedding(size=DIMENSION))
+    with pytest.raises(LegError, match="another model"):
+        other.invoke("pump")

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import faiss
+import numpy as np
 
 from hybrid_rrf.backends.protocol import (
     COSINE,
@@ -85,6 +87,15 @@ class FaissBackend(Assisting, Watched):
 
     def scan(self, where: Filter | None = None, vectors: bool = False) -> Iterator[Chunk]:
         return self.get(list(filter(self._test(where), self._number_rows())), vectors)
+
+    def as_stored(self, vectors: Array) -> Array:
+        index = self._index
+        while hasattr(index, "id_map") or hasattr(index, "storage"):  # these have no codes
+            index = faiss.downcast_index(getattr(index, "storage", None) or index.index)
+        with suppress(RuntimeError, AssertionError):  # it cannot encode, or has another dimension
+            vectors = unit(vectors) if self.metric is COSINE else vectors
+            return np.asarray(index.sa_decode(index.sa_encode(vectors)))
+        return vectors
 
     def written_filter(self) -> Filter | None:
         """Only for equal texts: to this store True is 1, and a dotted key is no path."""

@@ -35,6 +35,8 @@ class LanceBackend(Backend, Watched):
         return _METRICS[self._indexed_by()]
 
     def nearest(self, vector: Array, count: int, where: Filter | None) -> Ranking:
+        if self._store._table is None:
+            return Ranking.of([], [])
         store, table, distance = self._store, self._latest(), self._indexed_by()
         query = table.search(vector, store.vector_column_name).distance_type(distance or "l2")
         query, exact = self._narrowed(query.limit(count).nprobes(store.nprobes), where, "_distance")
@@ -87,8 +89,9 @@ class LanceBackend(Backend, Watched):
 
     def _indexed_by(self) -> Any:
         """The distance of the table's vector index, by which a search ranks, if it has one."""
-        table, column = self._store.table, self._store.vector_column_name
-        names = [index.name for index in table.list_indices() if index.columns == [column]]
+        table, column = self._store._table, self._store.vector_column_name
+        indexes = () if table is None else table.list_indices()
+        names = [index.name for index in indexes if index.columns == [column]]
         return table.index_stats(names[0]).distance_type if names else None
 
     def _chunks(self, rows: Any) -> Iterator[Chunk]:

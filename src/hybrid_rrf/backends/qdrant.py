@@ -69,6 +69,8 @@ class QdrantBackend(Assisting):
         return _METRICS[self._vector()[1]][0]
 
     def nearest(self, vector: Array, count: int, where: Filter | None) -> Ranking:
+        if not self._exists():
+            return Ranking.of([], [])
         name, distance = self._vector()
         query = {"query": vector.tolist(), "using": name, "limit": count}
         query["score_threshold"] = self.arguments.get("score_threshold")
@@ -88,7 +90,7 @@ class QdrantBackend(Assisting):
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         asked = {point: id_ for id_ in ids if (point := _point_id(id_)) is not None}
-        for page in pages(asked, _PAGE):
+        for page in pages(asked if self._exists() else (), _PAGE):
             if self._clause() is None:
                 points = self._points("retrieve", ids=page, with_vectors=vectors)
             else:
@@ -96,7 +98,7 @@ class QdrantBackend(Assisting):
             yield from (replace(self._chunk(point), id=asked[point.id]) for point in points)
 
     def scan(self, where: Filter | None = None, vectors: bool = False) -> Iterator[Chunk]:
-        if self._call("collection_exists"):  # LlamaIndex creates it with the first node
+        if self._call("collection_exists"):
             (points, offset), clause, _ = self._sent(partial(self._scroll, vectors=vectors), where)
             yield from map(self._chunk, points)
             while offset is not None:
@@ -127,6 +129,13 @@ class QdrantBackend(Assisting):
     def chunk_of(self, hit: Any) -> Chunk:
         metadata = {k: v for k, v in hit.metadata.items() if k not in ("_id", "_collection_name")}
         return Chunk(str(hit.metadata["_id"]), hit.page_content, metadata)
+
+    def _exists(self) -> bool:
+        """LlamaIndex creates the collection with the first node. Once seen, it is not asked for."""
+        return bool(
+            self._vector.cache_info().currsize
+            or (self._call("collection_exists") and self._vector())
+        )
 
     def _call(self, method: str, **arguments: Any) -> Any:
         answer = getattr(self._client, method)(self._store.collection_name, **arguments)

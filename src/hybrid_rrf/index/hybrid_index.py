@@ -14,10 +14,11 @@ from hybrid_rrf.core.identity import PlaceKeys
 from hybrid_rrf.core.legs import Leg
 from hybrid_rrf.core.plan import Options, Plan
 from hybrid_rrf.core.results import SearchResult
+from hybrid_rrf.core.settings import check_count
 from hybrid_rrf.errors import FilterError, StoreError, require
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import Filter
-from hybrid_rrf.index.embedding.embedder import LOCAL_PREFIX, choose_embedder, other_model
+from hybrid_rrf.index.embedding.embedder import LOCAL_PREFIX, Embedder, choose_embedder, other_model
 from hybrid_rrf.index.embedding.local_model import check_name
 from hybrid_rrf.index.legs import LexicalLeg, SemanticLeg
 from hybrid_rrf.index.migrations import FormerIds
@@ -49,6 +50,7 @@ class HybridIndex:
         search_metadata: Metadata keys that are searched and embedded with the text. Stored too.
         place_keys: The metadata keys that give a chunk's source and owner. Stored too.
         check_model: Whether to check that the model reproduces stored and given vectors.
+        batch_size: The most texts that the model is given at once.
         reembed: Embed every chunk again, with this model and this `search_metadata`.
     """
 
@@ -63,11 +65,13 @@ class HybridIndex:
         search_metadata: Sequence[str] | None = None,
         place_keys: PlaceKeys | None = None,
         check_model: bool = True,
+        batch_size: int = Embedder.batch_size,
         reembed: bool = False,
     ) -> None:
         store = MemoryStore() if path is None else FolderStore(Path(path))
-        keys = {"search_metadata": search_metadata, "place_keys": place_keys}
-        self._open(store, embedding, check_model, reembed, language=language, k1=k1, b=b, **keys)
+        given: dict[str, Any] = {"language": language, "k1": k1, "b": b}
+        given |= {"search_metadata": search_metadata, "place_keys": place_keys}
+        self._open(store, embedding, check_model, reembed, batch_size, **given)
 
     @classmethod
     def from_vector_store(
@@ -216,12 +220,14 @@ class HybridIndex:
         embedding: Any,
         check_model: bool = True,
         reembed: bool = False,
+        batch_size: int = Embedder.batch_size,
         **given: Any,
     ) -> Self:
+        check_count("batch_size", batch_size)
         stored = store.stored_settings()
         changes = {name: value for name, value in given.items() if value is not None}
         settings = replace(stored or IndexSettings(), **changes)
-        embedder = choose_embedder(embedding, stored, settings.search_metadata)
+        embedder = choose_embedder(embedding, stored, settings.search_metadata, batch_size)
         model = embedder.name if embedder else None
         semantic = None
         if embedder:

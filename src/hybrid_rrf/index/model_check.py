@@ -1,6 +1,7 @@
 """Know a model by what it outputs: embed a few stored texts again, and compare the vectors."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -53,6 +54,10 @@ class ModelCheck:
             follow_prefixes(embedder, lambda model: _agreement(model, chunks).mean(), _SAME_MODEL)
         if not (chunks and self.enabled) or _reproduces(embedder, chunks):
             return
+        if code := self._store.as_stored:
+            coded = replace(embedder, embed_documents=lambda texts: code(embedder.documents(texts)))
+            if _reproduces(coded, chunks):
+                return
         theirs, ours = len(chunks[0].vector), len(embedder.documents([chunks[0].text])[0])
         sizes = f" They have {theirs} dimensions, and it gives {ours}." if theirs != ours else ""
         stored = self._store.stored_settings()

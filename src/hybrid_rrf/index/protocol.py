@@ -53,6 +53,7 @@ class Store(Protocol):
     """The record of an index's chunks."""
 
     in_memory: bool = False  # whether its searches only compute, and never wait
+    as_stored: Callable[[Array], Array] | None = None  # what it makes of vectors, if it codes them
 
     def stored_settings(self) -> IndexSettings | None:
         """The settings that the store remembers, if any."""

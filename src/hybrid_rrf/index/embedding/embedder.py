@@ -1,14 +1,16 @@
 """One face for every kind of embedding model."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk, searched_text
+from hybrid_rrf.errors import add_advice
 from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 from hybrid_rrf.index.protocol import IndexSettings
 from hybrid_rrf.utils.arrays import Array, as_vector, check_dimension, pages
@@ -16,6 +18,7 @@ from hybrid_rrf.utils.arrays import Array, as_vector, check_dimension, pages
 # The name under which an index remembers a model that it can load again by itself.
 LOCAL_PREFIX = "fastembed:"
 _PAGE = 256
+_ANY_TEXT = "text"  # which every model takes
 _MAX_UNWRITTEN = 100_000  # vectors kept for failed writes that nobody has tried again
 
 Embed = Callable[[list[str]], Any]
@@ -33,6 +36,7 @@ class Embedder:
     batches_queries: bool | None = True
     search_metadata: Sequence[str] = ()
     local_model: LocalModel | None = None
+    batch_size: int = _PAGE
     _embed_together: Embed | None = field(default=None, init=False)
     # Vectors that are paid for and not yet stored, by text. Trying a write again uses them.
     _unwritten: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
@@ -68,10 +72,14 @@ class Embedder:
         missing = [text for text, vector in vectors.items() if vector is None]
         is_long = progress and len(missing) > _PAGE
         shown = tqdm(missing, "Embedding", unit=" chunks", delay=1) if is_long else missing
-        for page in pages(shown, _PAGE):
-            embedded = dict(zip(page, self.documents(page), strict=True))
-            vectors.update(embedded)
-            self._unwritten.update(embedded)
+        for page in pages(shown, self.batch_size):
+            try:
+                vectors |= self._embedded(page)
+            except Exception as error:
+                named = dict(zip(texts, bare, strict=True))
+                if not isinstance(error, OSError) and (advice := self._why_refused(page, named)):
+                    add_advice(error, advice)
+                raise
         for chunk, text in zip(bare, texts, strict=True):
             chunk.vector = vectors[text]
         for chunk in chunks:
@@ -80,21 +88,45 @@ class Embedder:
         for text in texts:
             self._unwritten.pop(text, None)
 
+    def _embedded(self, texts: list[str]) -> dict[str, Array]:
+        vectors = dict(zip(texts, self.documents(texts), strict=True))
+        self._unwritten.update(vectors)
+        return vectors
+
+    def _why_refused(self, texts: list[str], chunks: Mapping[str, Chunk]) -> str | None:
+        """Halve a batch that failed, down to the text or the size that the model refuses."""
+
+        def fails(part: list[str]) -> bool:
+            with suppress(Exception):
+                return not self._embedded(part)
+            return True
+
+        if fails([_ANY_TEXT]):  # the model is down, and no chunk is to blame
+            return None
+        while middle := len(texts) // 2:
+            if not (texts := next(filter(fails, [texts[:middle], texts[middle:]]), [])):
+                return f"It took fewer texts at once. If it has a limit, pass batch_size={middle}."
+        return f"It refused the chunk {chunks[texts[0]].id!r}, {texts[0][:40]!r}. Mend or split it."
+
     def _run(self, embed: Embed, texts: list[str]) -> Array:
-        vectors = list(embed(texts))
-        if len(vectors) != len(texts):
+        """Hosted models refuse a blank text, so its row is zeros."""
+        has_text = [bool(text.strip()) for text in texts]
+        sent = list(compress(texts, has_text)) or [_ANY_TEXT]  # which gives the dimension
+        vectors = [vector for page in pages(sent, self.batch_size) for vector in embed(page)]
+        if len(vectors) != len(sent):
             raise ValueError(
-                f"The embedding {self.name!r} gave {len(vectors)} values for {len(texts)} texts. "
+                f"The embedding {self.name!r} gave {len(vectors)} values for {len(sent)} texts. "
                 "It must take a list of texts and return one vector for each."
             )
-        rows = list(map(as_vector, vectors, (f"the text {text[:40]!r}" for text in texts)))
+        rows = list(map(as_vector, vectors, (f"the text {text[:40]!r}" for text in sent)))
         if len(set(map(len, rows))) > 1:
             raise ValueError(f"The embedding {self.name!r} gave vectors of differing dimensions.")
-        return np.array(rows)
+        given = iter(rows)
+        return np.array([next(given) if has else np.zeros_like(rows[0]) for has in has_text])
 
 
 def choose_embedder(
-    embedding: Any, stored: IndexSettings | None, search_metadata: Sequence[str]
+    embedding: Any, stored: IndexSettings | None, search_metadata: Sequence[str], batch_size: int
 ) -> Embedder | None:
     """The embedder for an index's `embedding` argument, which is `...` if it was left out."""
     if embedding is ...:
@@ -103,7 +135,7 @@ def choose_embedder(
             raise other_model(stored, DEFAULT_MODEL)
         embedding = embedding and embedding.removeprefix(LOCAL_PREFIX)
     embedder = None if embedding is None else to_embedder(embedding)
-    return embedder and replace(embedder, search_metadata=search_metadata)
+    return embedder and replace(embedder, search_metadata=search_metadata, batch_size=batch_size)
 
 
 def other_model(stored: IndexSettings, model: str) -> ValueError:

@@ -44,7 +44,7 @@ class MirrorStore(Store):
             is_time and (max_staleness or 0) >= 0,
         )
         self.backend, self._max_staleness = backend, max_staleness
-        self._watched = watcher(backend)
+        self._watched, self.as_stored = watcher(backend), backend.as_stored
         self._mirror = MemoryStore()
         self._lock = ForkSafeLock()  # a read of the database must not undo a write of ours
         self._read_at = -math.inf
