@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from langchain_core.documents import Document
 from langchain_core.embeddings import DeterministicFakeEmbedding
 from llama_index.core.schema import TextNode
+from llama_index.core.vector_stores import SimpleVectorStore
 from support import LISTS, NESTED, SCALARS, filters, ids, notes, varied_documents
 
 from hybrid_rrf import HybridRRFRetriever, LegError, assign_ids, llama_index
@@ -53,6 +54,9 @@ class StoreSuite:
     def fill(self, documents):
         """A new LangChain store or VectorStoreIndex of the documents, embedded by word vectors."""
         raise NotImplementedError
+
+    def empty(self):
+        return self.fill([])
 
     def remove(self, store, id_):
         if hasattr(store, "vector_store"):
@@ -104,6 +108,40 @@ class StoreSuite:
         for retriever in self.both_ways(self.fill(documents), documents, depth=20):
             for where in ({"team": "red"}, {"team": {"$gt": "green"}}):
                 assert len(retriever.search("pump", filter=where).legs["semantic"]) == 15
+
+    def test_a_new_store_has_no_hits_until_its_first_write(self):
+        documents = named(teams())
+        retrievers = list(self.both_ways(store := self.empty(), documents))
+        assert (
+            retrievers[1].invoke("pump")
+            == retrievers[1].invoke("pump", filter={"team": "red"})
+            == []
+        )
+        assert retrievers[0].search("pump").legs["semantic"] == []
+        self.add(store, documents)
+        # The retriever of LlamaIndex's simple store lists the nodes of the moment that it was made.
+        is_fixed = isinstance(getattr(store, "vector_store", None), SimpleVectorStore)
+        for retriever in retrievers[is_fixed:]:
+            assert retriever.search("pump seal").legs["semantic"][0] == documents[0].id
+
+    def test_pgvectors_operators_work(self):
+        documents = named(teams({"pump a": "Red", "pump b": "green", "pump c": "r_d"}))
+        for retriever in self.both_ways(self.fill(documents), documents):
+            for test, expected in (
+                ({"$like": "%e%"}, "ab"),
+                ({"$ilike": "r_d"}, "ac"),
+                ({"$not": {"$like": r"r\_d"}}, "ab"),
+                ({"$between": ["g", "r_d"]}, "bc"),
+            ):
+                hits = retriever.search("pump", filter={"team": test})
+                assert texts_of(hits) == [f"pump {letter}" for letter in expected]
+                assert {len(hit.metadata["rrf_legs"]) for hit in hits} == {2}
+
+    def test_a_copy_without_ids_loses_a_deleted_chunk(self):
+        documents = teams({f"pump part{n}": "red" for n in range(8)})
+        wrapper, mirror = self.both_ways(store := self.fill(documents), documents)
+        self.remove(store, mirror.search("part0")[0].id)
+        assert "pump part0" not in [d.page_content for d in wrapper.invoke("part0")]
 
     def test_another_model_is_an_error(self):
         store = self.fill(named(teams()))

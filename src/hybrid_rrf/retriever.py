@@ -8,11 +8,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
+from types import MappingProxyType
 from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from hybrid_rrf.adapters import named_legs
 from hybrid_rrf.adapters.rerankers import Reranker
+from hybrid_rrf.adapters.restrictions import FilteredLeg
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.chunks import Metadata, to_chunk
 from hybrid_rrf.core.concurrency import holding, off_loop
@@ -20,9 +22,10 @@ from hybrid_rrf.core.legs import Leg
 from hybrid_rrf.core.plan import OPTION_NAMES, Options, Plan, scope_of
 from hybrid_rrf.core.results import SearchResult
 from hybrid_rrf.core.settings import unpack_settings
-from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.filters.syntax import as_one, parse_filter
 from hybrid_rrf.filters.tree import all_of, passes, verdict
 from hybrid_rrf.index.hybrid_index import HybridIndex
+from hybrid_rrf.index.legs import IndexLeg
 
 T = TypeVar("T")
 # How many async searches use one leg at once. Those that only compute would just slow each other.
@@ -30,6 +33,7 @@ MOST_WAITING, MOST_COMPUTING = 64, 8
 _LONGEST_TURN = 2  # seconds
 _turns = WeakValueDictionary[Hashable, Semaphore]()
 _has_turn = ContextVar("within an async search", default=False)
+_OUR_LEGS = IndexLeg, FilteredLeg
 _read_options = attrgetter(*OPTION_NAMES)
 
 
@@ -53,10 +57,24 @@ class AdaptedLegs:
         return AdaptedLegs, ()  # a deep copy of a retriever adapts its own legs
 
 
+def _get_retrievers(retriever: "HybridRetriever") -> Any:
+    """Our own legs go out with the filters, so that a retriever built on them is as safe."""
+    given, required = vars(retriever)["retrievers"], retriever.require_filter
+    ours = isinstance(given, Mapping) and any(isinstance(r, _OUR_LEGS) for r in given.values())
+    if not (ours and ((where := retriever.plan.filter) or required)):
+        return given
+    legs = {n: FilteredLeg(r, where, required) for n, r in given.items() if isinstance(r, Leg)}
+    return MappingProxyType({**given, **legs})  # an edit to a copy would be lost
+
+
+def _set_retrievers(retriever: "HybridRetriever", given: Any) -> None:
+    vars(retriever)["retrievers"] = dict(given) if isinstance(given, MappingProxyType) else given
+
+
 class HybridRetriever(Options):
     """The framework-free part of a HybridRRFRetriever. Its options are plain attributes."""
 
-    retrievers: Any
+    retrievers: Any = property(_get_retrievers, _set_retrievers)
     _adapted: AdaptedLegs
 
     @property
@@ -64,7 +82,7 @@ class HybridRetriever(Options):
         """The legs and the options as they are now."""
         options = Options(*_read_options(self))
         options.rerank = None if self.rerank is None else Reranker(self.rerank)
-        return Plan(self._adapted.of(self.retrievers), options)
+        return Plan(self._adapted.of(vars(self)["retrievers"]), options)
 
     def search(self, query: str, k: int | None = None, filter: Any = None) -> SearchResult:
         """The top hits, with the whole candidate pool and each leg's list as attributes."""
@@ -120,7 +138,7 @@ class HybridRetriever(Options):
 
         Each leg has its own turns, so one that hangs does not hold up other retrievers.
         """
-        used: list[Any] = [*self._adapted.of(self.retrievers).values()]
+        used: list[Any] = [*self._adapted.of(vars(self)["retrievers"]).values()]
         used += [] if self.rerank is None else [Reranker(self.rerank)]
         limit = MOST_WAITING if any(one.may_wait for one in used) else MOST_COMPUTING
         with ExitStack() as turns:
@@ -145,6 +163,11 @@ class HybridRetriever(Options):
 
         return [r for r in results if is_kept(to_chunk(r).fields)] if where else results
 
+    def _within(self, ids: Any, filter: Any) -> Any:
+        """A filter for a vector store's get or delete, narrowed by this retriever's own."""
+        is_given = ids is not None or parse_filter(filter)  # if not, a delete must be refused
+        return as_one([self.plan.filter, filter]) if is_given else filter
+
     def _take_options(self, arguments: Mapping[str, Any]) -> None:
         """Set the options among a constructor's arguments. Bad ones fail now."""
         for name, value in arguments.items():
@@ -161,6 +184,6 @@ def split_options(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
 
 def _index_options(settings: dict[str, Any]) -> dict[str, Any]:
     """Take the arguments that are for the index out of those for the retriever."""
-    names = ("language", "k1", "b", "max_staleness", "search_metadata", "check_model")
+    names = ("language", "k1", "b", "max_staleness", "search_metadata", "check_model", "batch_size")
     taken = {name: settings.pop(name) for name in names if name in settings}
     return taken | {"place_keys": settings.get("place_keys")}  # which is for both

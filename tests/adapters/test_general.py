@@ -1,13 +1,14 @@
 """Retrievers and stores that have no backend."""
 
 import random
+import sqlite3
 import subprocess
 import sys
 import sysconfig
 from asyncio import to_thread
 from collections import deque
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache, partial
 from operator import attrgetter
@@ -47,7 +48,7 @@ from pydantic import Field
 from store_suite import nodes_of
 from support import Fixed, P, WordEmbedding, WordEmbeddings, fixed, ids, notes
 
-from hybrid_rrf import FilterError, HybridRRFRetriever, LegError
+from hybrid_rrf import FilterError, HybridRRFRetriever, LegError, llama_index
 from hybrid_rrf.adapters import as_leg, reach
 from hybrid_rrf.langchain import RankBM25Retriever
 
@@ -602,3 +603,42 @@ def test_a_string_is_not_taken_for_a_variable():
     inner = FAISS.from_documents(P, WordEmbeddings()).as_retriever(search_kwargs={"filter": RED})
     leg = RunnableLambda(lambda query: [d for d in inner.invoke(query) if d.id != "unfiltered"])
     assert ids(beside_bm25(leg).invoke("pump")) == ["a"]
+
+
+@pytest.mark.parametrize("singles", [0, 1, 40])
+def test_a_llama_index_store_that_does_not_look_into_lists_still_gives_them(singles):
+    class ComparesWhole(SimpleVectorStore):
+        def query(self, query, **options):
+            wanted = {f.key: f.value for f in getattr(query.filters, "filters", ())}.items()
+            passing = [i for i, flat in self.data.metadata_dict.items() if wanted <= flat.items()]
+            return super().query(replace(query, filters=None, node_ids=passing), **options)
+
+    groups = [["a", "b"], *["a"] * singles, *["c"] * 50]
+    documents = [
+        Document(f"pump part{n}", id=str(n), metadata={"groups": g}) for n, g in enumerate(groups)
+    ]
+    storage = StorageContext.from_defaults(vector_store=ComparesWhole())
+    index = VectorStoreIndex(
+        nodes_of(documents), storage_context=storage, embed_model=WordEmbedding()
+    )
+    retriever = HybridRRFRetriever([index.as_retriever()], k=20, depth=20)
+    hits = retriever.invoke("pump part0", filter={"groups": "a"})
+    assert hits[0].id == "0" and len(hits) == min(singles + 1, 20)
+
+
+async def test_a_leg_that_is_tied_to_its_thread():
+    database = sqlite3.connect(":memory:")
+
+    def search(query, depth, filter):
+        return [{"id": "a", "text": database.execute("SELECT ?", [query]).fetchone()[0]}]
+
+    legs = [as_leg(search), as_leg(search), fixed("b")]
+    for _ in range(20):
+        assert ids(HybridRRFRetriever(legs).invoke("q", {"max_concurrency": 1})) == ["a", "b"]
+        assert len(HybridRRFRetriever(legs, max_concurrency=1).batch(["q", "r"])) == 2
+        assert ids(llama_index.HybridRRFRetriever(legs, max_concurrency=1).retrieve("q")) == [
+            "a",
+            "b",
+        ]
+    with pytest.raises(LegError, match="max_concurrency=1"):
+        await HybridRRFRetriever(legs).ainvoke("q")

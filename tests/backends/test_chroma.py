@@ -178,9 +178,11 @@ class TestLangChain(BackendContract, StoreSuite):
     values = SCALARS + LISTS
 
     def fill(self, documents):
-        store = Chroma(new_name(), WordEmbeddings(), client=chromadb.EphemeralClient(QUIET))
-        store.add_documents(documents)
+        (store := self.empty()).add_documents(documents)
         return store
+
+    def empty(self):
+        return Chroma(new_name(), WordEmbeddings(), client=chromadb.EphemeralClient(QUIET))
 
     @pytest.fixture
     def backend(self):

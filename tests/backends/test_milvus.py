@@ -299,6 +299,12 @@ class TestLangChain(MilvusSuite):
         store.add_documents(documents, ids=ids(documents) if documents[0].id else None)
         return store
 
+    def empty(self):
+        return self.database.langchain([])
+
+    def remove(self, store, id_):
+        store.delete([int(id_) if id_.isdigit() else id_])  # the ids that Milvus makes are numbers
+
     @pytest.mark.parametrize("naming", [list, named], ids=["bare", "named"])
     @pytest.mark.parametrize("search_type", ["similarity", "mmr"])
     def test_an_expression_on_the_leg_binds_bm25(self, search_type, naming):

@@ -3,20 +3,36 @@
 import chromadb
 import pytest
 from langchain_chroma import Chroma
-from langchain_classic.retrievers import ParentDocumentRetriever
+from langchain_classic.retrievers import (
+    ContextualCompressionRetriever,
+    EnsembleRetriever,
+    ParentDocumentRetriever,
+)
+from langchain_classic.retrievers.document_compressors import DocumentCompressorPipeline
+from langchain_community.retrievers import BM25Retriever as CommunityBM25
+from langchain_community.vectorstores.utils import filter_complex_metadata
 from langchain_core.documents import Document
+from langchain_core.runnables import RunnableLambda
 from langchain_core.stores import InMemoryStore
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_text_splitters import CharacterTextSplitter
 from llama_index.core import VectorStoreIndex
 from llama_index.retrievers.bm25 import BM25Retriever
 from store_suite import nodes_of
-from support import QUIET, WordEmbedding, WordEmbeddings, ids, new_name, notes
+from support import QUIET, WordEmbedding, WordEmbeddings, fixed, ids, new_name, notes, word_vectors
 
-from hybrid_rrf import HybridRRFRetriever, LegError
+from hybrid_rrf import FilterError, HybridIndex, HybridRRFRetriever, LegError
+from hybrid_rrf.adapters import as_leg
 from hybrid_rrf.langchain import RankBM25Retriever
 
 PAGES = [Document(f"pump part{n} page", id=f"p{n}", metadata={"tenant": "a"}) for n in range(20)]
+
+
+BARE = [Document(d.page_content, metadata=d.metadata) for d in PAGES]
+
+
+def texts(documents):
+    return [document.page_content for document in documents]
 
 
 def over(store, **options):
@@ -55,9 +71,21 @@ def test_a_copy_stays_one_however_far_it_drifts(store):
     assert ids(HybridRRFRetriever(retriever.retrievers).invoke("pump")) == ["p0"]
 
 
-def test_a_larger_bm25_is_no_copy():
-    store = InMemoryVectorStore.from_documents(PAGES[::2], WordEmbeddings())
-    assert len(over(store).invoke("pump")) == 20
+def test_a_bm25_that_may_be_a_copy_is_an_error_that_asks(store):
+    store.delete(ids(PAGES[::3]))
+    for options in ({}, {"on_error": "degrade"}):
+        with pytest.raises(FilterError, match=r'recheck="always".*recheck=False'):
+            over(store, **options).invoke("pump")
+    assert len(over(store, recheck=False).invoke("pump")) == 20
+    assert set(ids(over(store, recheck="always").invoke("pump"))) == set(ids(PAGES)) - set(
+        ids(PAGES[::3])
+    )
+
+
+def test_another_corpus_is_left_alone_even_under_the_same_ids():
+    others = [Document(f"fan {d.id}", id=d.id) for d in PAGES[:3]] + [Document("fan")]
+    store = InMemoryVectorStore.from_documents(others, WordEmbeddings())
+    assert set(ids(over(store).search("pump", 30))) > set(ids(PAGES))
 
 
 def test_the_children_in_a_store_say_nothing_about_their_parents():
@@ -90,16 +118,154 @@ def test_a_store_that_is_down_degrades_only_on_request(store):
     assert "could not be checked" in notes(retriever.invoke("pump")[0])
 
 
-def test_a_hit_without_an_id_does_not_stop_the_check(store):
-    bm25 = RankBM25Retriever.from_documents([*PAGES, Document("part0 addendum")])
-    store.delete(["p0"])
-    texts = [
-        d.page_content for d in HybridRRFRetriever([bm25, store.as_retriever()]).invoke("part0")
-    ]
-    assert "part0 addendum" in texts and PAGES[0].page_content not in texts
+def test_chunks_with_and_without_ids_are_both_checked(store):
+    kept, deleted = Document("part0 addendum"), Document("part0 erratum")
+    _, deleted_id = store.add_documents([kept, deleted])
+    store.delete(["p0", deleted_id])
+    bm25 = RankBM25Retriever.from_documents([*PAGES, kept, deleted])
+    found = texts(HybridRRFRetriever([bm25, store.as_retriever()]).invoke("part0"))
+    assert [text for text in found if "part0" in text] == ["part0 addendum"]
 
 
 def test_metadata_that_the_store_lacks_goes_with_a_note(store):
     richer = [Document(d.page_content, id=d.id, metadata=d.metadata | {"n": 1}) for d in PAGES]
     legs = [RankBM25Retriever.from_documents(richer), store.as_retriever()]
     assert "out of date" in HybridRRFRetriever(legs).search("pump", filter={"n": 1}).notes[0]
+
+
+class OwnSearch(InMemoryVectorStore):
+    """It has no backend, so a chunk without an id can only be searched for."""
+
+    def similarity_search(self, query, k=4, **options):
+        return super().similarity_search(query, k, **options)
+
+
+@pytest.mark.parametrize("kind", [InMemoryVectorStore, OwnSearch])
+@pytest.mark.parametrize("bm25", [RankBM25Retriever, CommunityBM25])
+def test_a_copy_without_ids_is_checked_by_text(kind, bm25):
+    documents = [Document(f"pump part{n}", metadata={"n": n}) for n in range(200)]
+    store = kind(WordEmbeddings())
+    stored = store.add_documents(documents)
+    retriever = HybridRRFRetriever([bm25.from_documents(documents), store.as_retriever()], depth=10)
+    assert texts(retriever.invoke("part7"))[0] == "pump part7"
+    store.delete([stored[7]])
+    assert "pump part7" not in texts(retriever.invoke("part7"))
+    assert "pump part7" not in [hit.text for hit in retriever.search("part7").pool]
+    assert texts(retriever.invoke("part8"))[0] == "pump part8"
+
+
+def test_a_deleted_chunk_is_not_kept_alive_by_another_tenants_equal_text():
+    documents = [*BARE, Document(BARE[0].page_content, metadata={"tenant": "b"})]
+    store = InMemoryVectorStore(WordEmbeddings())
+    store.delete(store.add_documents(documents)[:1])
+    retriever = HybridRRFRetriever(
+        [RankBM25Retriever.from_documents(documents), store.as_retriever()]
+    )
+    found = [d for d in retriever.invoke("part0") if "part0" in d.page_content]
+    assert [d.metadata["tenant"] for d in found] == ["b"]
+
+
+def test_nodes_that_were_split_twice_are_checked_by_text():
+    index = VectorStoreIndex(stored := nodes_of(BARE), embed_model=WordEmbedding())
+    legs = [BM25Retriever.from_defaults(nodes=nodes_of(BARE)), index.as_retriever()]
+    index.delete_nodes([stored[0].node_id], delete_from_docstore=True)
+    assert BARE[0].page_content not in texts(HybridRRFRetriever(legs).invoke("part0"))
+
+
+def compressed(retriever):
+    nothing = DocumentCompressorPipeline(transformers=[])
+    return ContextualCompressionRetriever(base_compressor=nothing, base_retriever=retriever)
+
+
+ELSEWHERE = InMemoryVectorStore.from_texts(["fan belt"], WordEmbeddings()).as_retriever()
+SHAPES = {
+    "a second store": lambda bm25, vectors: [bm25, ELSEWHERE, vectors],
+    "f | bm25": lambda bm25, vectors: [RunnableLambda(str.lower) | bm25, vectors],
+    "bm25 | f": lambda bm25, vectors: [bm25 | list, vectors],
+    "retry": lambda bm25, vectors: [bm25.with_retry(), vectors.with_retry()],
+    "vectors | f": lambda bm25, vectors: [bm25, vectors | list],
+    "ensemble": lambda *legs: [EnsembleRetriever(retrievers=list(legs))],
+    "compressed ensemble": lambda *legs: [compressed(EnsembleRetriever(retrievers=list(legs)))],
+    "inner hybrid": lambda bm25, vectors: [HybridRRFRetriever([bm25, ELSEWHERE]), vectors],
+}
+
+
+@pytest.mark.parametrize("documents", [PAGES, BARE], ids=["ids", "no ids"])
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+async def test_a_deleted_chunk_is_gone_however_the_legs_are_wrapped(shape, documents):
+    store = InMemoryVectorStore(WordEmbeddings())
+    stored = store.add_documents(documents)
+    retriever = HybridRRFRetriever(
+        shape(RankBM25Retriever.from_documents(documents), store.as_retriever())
+    )
+    assert texts(retriever.invoke("part0"))[0] == "pump part0 page"
+    store.delete(stored[:1])
+    for found in (retriever.invoke("part0"), await retriever.ainvoke("part0")):
+        assert found and "pump part0 page" not in texts(found)
+
+
+def test_an_index_and_a_store_of_parents_are_records_too():
+    index = HybridIndex(None, word_vectors)
+    index.upsert(PAGES)
+    index.delete(["p0"])
+    parents = ParentDocumentRetriever(
+        vectorstore=InMemoryVectorStore(WordEmbeddings()),
+        docstore=InMemoryStore(),
+        child_splitter=CharacterTextSplitter(" ", chunk_size=5, chunk_overlap=0),
+    )
+    parents.add_documents(BARE, ids=ids(PAGES))
+    parents.docstore.mdelete(["p0"])
+    for leg, documents in ((index.legs["semantic"], PAGES), (parents, BARE)):
+        found = HybridRRFRetriever([RankBM25Retriever.from_documents(documents), leg]).invoke(
+            "part0"
+        )
+        assert found and "pump part0 page" not in texts(found)
+
+
+@pytest.mark.parametrize("k", [1, 10])
+def test_live_chunks_are_found_behind_a_hundred_deleted_ones(k):
+    best = [Document(f"seal {n}", id=f"gone{n}") for n in range(100)]
+    live = [Document(f"a seal among many other words {n}", id=f"live{n}") for n in range(5)]
+    documents = [*best, *live, *(Document(f"fan {n}", id=str(n)) for n in range(900))]
+    store = InMemoryVectorStore.from_documents(documents, WordEmbeddings())
+    store.delete(ids(best))
+    legs = {"bm25": RankBM25Retriever.from_documents(documents), "vectors": store.as_retriever()}
+    retriever = HybridRRFRetriever(legs, k=k)
+    assert sorted(retriever.search("seal").legs["bm25"]) == ids(live)
+    assert any("bm25" in d.metadata["rrf_legs"] for d in retriever.invoke("seal"))
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_list_that_the_store_never_had_counts(named):
+    def documents():
+        return [
+            Document(
+                d.page_content, id=d.id if named else None, metadata={"n": n, "groups": [n % 2]}
+            )
+            for n, d in enumerate(PAGES)
+        ]
+
+    store = InMemoryVectorStore.from_documents(
+        filter_complex_metadata(documents()), WordEmbeddings()
+    )
+    legs = [RankBM25Retriever.from_documents(documents()), store.as_retriever()]
+    for where in ({"groups": 1}, {"groups": {"$nin": [0]}}):
+        found = HybridRRFRetriever(legs, k=20).invoke("pump", filter=where)
+        assert sorted(d.metadata["n"] for d in found) == list(range(1, 20, 2))
+        assert "out of date" not in notes(found[0])
+
+
+def test_a_list_that_was_taken_from_a_stored_chunk_is_gone():
+    documents = [Document(d.page_content, id=d.id, metadata={"groups": ["all"]}) for d in PAGES]
+    store = InMemoryVectorStore.from_documents(documents, WordEmbeddings())
+    store.add_documents([Document(PAGES[0].page_content, id="p0")])
+    legs = [RankBM25Retriever.from_documents(documents), store.as_retriever()]
+    assert "p0" not in ids(HybridRRFRetriever(legs).invoke("part0", filter={"groups": "all"}))
+
+
+def test_a_stores_text_wins_over_a_longer_one(store):
+    old = Document("pump part0 page, and a sentence that was withdrawn", id="p0")
+    for other in (fixed(old), as_leg(lambda *_: [old])):
+        for legs in ([other, store.as_retriever()], [store.as_retriever().with_retry(), other]):
+            [best] = HybridRRFRetriever(legs, k=1).invoke("pump part0 page")
+            assert best.page_content == "pump part0 page" and "different texts" in notes(best)

@@ -369,3 +369,14 @@ def test_a_subclass_that_caches_by_filter_is_told_the_bound_one():
         retriever = kind([RankBM25Retriever.from_documents(P)])
         for team, expected in (("red", ["a"]), ("blue", ["b"])):
             assert ids(retriever.bind(filter={"team": team}).invoke("pump")) == expected
+
+
+def test_refresh_reaches_through_wrappers():
+    store = InMemoryVectorStore.from_documents(P, WordEmbeddings())
+    retriever = HybridRRFRetriever.from_vector_store(store, max_staleness=float("inf"))
+    wrappers = [retriever.with_retry(), retriever.with_fallbacks([retriever]), retriever | list]
+    for word, wrapper in zip(["gasket", "hose", "nut"], wrappers, strict=True):
+        store.add_texts([word])
+        assert not retriever.search(word).legs["lexical"]
+        wrapper.refresh()
+        assert retriever.search(word).legs["lexical"]

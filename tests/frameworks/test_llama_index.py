@@ -3,11 +3,11 @@ from llama_index.core import Document, QueryBundle, Settings, StorageContext, Ve
 from llama_index.core.evaluation import RetrieverEvaluator
 from llama_index.core.instrumentation import get_dispatcher
 from llama_index.core.instrumentation.span_handlers import SimpleSpanHandler
-from llama_index.core.llms import MockLLM
+from llama_index.core.llms import CompletionResponse, MockLLM
 from llama_index.core.node_parser import HierarchicalNodeParser, get_leaf_nodes
 from llama_index.core.postprocessor import LLMRerank, LongContextReorder
 from llama_index.core.query_engine import RetrieverQueryEngine
-from llama_index.core.retrievers import AutoMergingRetriever
+from llama_index.core.retrievers import AutoMergingRetriever, QueryFusionRetriever
 from llama_index.core.schema import (
     IndexNode,
     MediaResource,
@@ -187,3 +187,20 @@ async def test_a_subclass_with_a_cache_is_held_to_with_filter(hybrid):
     assert len(shared.retrieve("pump")) == 3
     red = shared.with_filter({"team": "red"})
     assert ids(red.retrieve("pump")) == ids(await red.aretrieve("pump")) == ["a"]
+
+
+@pytest.mark.parametrize("mode", ["simple", "reciprocal_rerank", "relative_score"])
+def test_query_fusion_over_a_hybrid_gives_each_node_once(mode):
+    class Phrases(MockLLM):
+        def complete(self, *_, **__):
+            return CompletionResponse(text="pump part1\npart2 pump")
+
+    nodes = [TextNode(id_=str(n), text=f"pump part{n}") for n in range(4)]
+    hybrid = HybridRRFRetriever.from_nodes(nodes, WordEmbedding())
+    plain = VectorStoreIndex(nodes, embed_model=WordEmbedding()).as_retriever()
+    fusion = QueryFusionRetriever(
+        [hybrid, plain], Phrases(), None, mode, 4, num_queries=3, use_async=False
+    )
+    assert sorted(ids(fusion.retrieve("pump part0"))) == list("0123")
+    [node, *_] = hybrid.retrieve("pump")
+    assert "rrf_rank" in repr(node.metadata) and "rrf_rank" in node.node.to_dict()["metadata"]

@@ -18,7 +18,7 @@ from llama_index.core.storage.docstore import SimpleDocumentStore
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters, VectorStoreQuery
 from support import P, WordEmbedding, WordEmbeddings, ids, word_vectors
 
-from hybrid_rrf import NOTICE, HybridIndex
+from hybrid_rrf import NOTICE, HybridIndex, StoreError
 from hybrid_rrf.langchain import HybridVectorStore
 from hybrid_rrf.llama_index import HybridRRFRetriever
 
@@ -201,3 +201,13 @@ def test_a_langchain_stores_results_carry_the_notice():
     store = HybridIndex(embedding=None).as_vector_store()
     store.add_texts(["pump seal"])
     assert store.similarity_search("seal")[0].metadata["rrf_notice"] == NOTICE
+
+
+def test_persist_refuses_an_index_in_memory(tmp_path):
+    def persist(index):
+        storage = StorageContext.from_defaults(vector_store=index.as_llama_index_vector_store())
+        storage.persist(tmp_path / "storage")
+
+    persist(HybridIndex(tmp_path / "index", None))
+    with pytest.raises(StoreError, match=r"in memory.*copy_to"):
+        persist(HybridIndex(None, None))

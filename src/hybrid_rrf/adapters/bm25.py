@@ -27,7 +27,7 @@ _ranking = partial(Ranking.on_demand, score_kind="bm25", filtered=True)
 class RankBM25Leg(BM25Leg):
     """A LangChain retriever over rank-bm25. It visits only the documents that hold a term."""
 
-    def search(self, request: Request) -> Ranking:
+    def rank(self, request: Request) -> Ranking:
         analyse = self.retriever.preprocess_func
         if not isinstance(analyse, Analyzer):
             return self._bm25(analyse(request.query), request)
@@ -83,7 +83,7 @@ class LlamaBM25Leg(BM25Leg):
 
     _covering: Filter | None = None
 
-    def search(self, request: Request) -> Ranking:
+    def rank(self, request: Request) -> Ranking:
         import bm25s
 
         retriever, model = self.retriever, self.retriever.bm25

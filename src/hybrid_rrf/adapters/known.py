@@ -11,11 +11,14 @@ _LANGCHAIN_RETRIEVER = ("langchain_core.retrievers", "BaseRetriever")
 LLAMA_RETRIEVER = ("llama_index.core.base.base_retriever", "BaseRetriever")
 MULTI_VECTOR = ("langchain_classic.retrievers.multi_vector", "MultiVectorRetriever")
 PARENTS = ("langchain_classic.retrievers.parent_document_retriever", "ParentDocumentRetriever")
+CONFIGURABLE = ("langchain_core.runnables.configurable", "DynamicRunnable")
+_SELF_QUERY = ("langchain_classic.retrievers.self_query.base", "SelfQueryRetriever")
+SELF_QUERYING = _SELF_QUERY, ("llama_index.core.base.base_auto_retriever", "BaseAutoRetriever")
 SEARCH, ASYNC_SEARCH = "_get_relevant_documents", "_aget_relevant_documents"
 # A subclass that overrides one of these is opaque: we only bypass code that we know.
 LANGCHAIN_SEARCH = ("invoke", "ainvoke", SEARCH, ASYNC_SEARCH)
 LLAMA_SEARCH = ("retrieve", "aretrieve", "_retrieve", "_aretrieve")
-_HELPERS = ("_get_nodes_with_embeddings", "_aget_nodes_with_embeddings")
+_HELPERS = ("_get_nodes_with_embeddings", "_aget_nodes_with_embeddings", "_get_docs_with_query")
 _SEARCH_METHODS = (*LANGCHAIN_SEARCH, *LLAMA_SEARCH, *_HELPERS, "_build_vector_store_query")
 
 
@@ -26,6 +29,7 @@ class Kind(Enum):
     BM25 = auto()
     PARENTS = auto()
     HYBRID = auto()
+    SELF_QUERY = auto()  # an LLM turns the question into a query and a filter
     # A wrapper that returns what the retrievers in it find, so they get the depth and the filter.
     PASSING = auto()
     # One that makes something else of their hits. They get the depth, and we filter its answer.
@@ -37,6 +41,8 @@ class Kind(Enum):
 
 _RUNNABLES, _CLASSIC = "langchain_core.runnables", "langchain_classic.retrievers"
 _LLAMA, _LLAMA_VECTORS = "llama_index.core.retrievers", "llama_index.core.indices.vector_store"
+_LLAMA_AUTO = f"{_LLAMA_VECTORS}.retrievers.auto_retriever.auto_retriever"
+_COMPRESSION = f"{_CLASSIC}.contextual_compression"
 # Each class's kind, and the fields that hold the retrievers in it.
 _KNOWN: dict[str, tuple[Kind, str]] = {
     "hybrid_rrf.langchain.retriever.HybridRRFRetriever": (Kind.HYBRID, "retrievers"),
@@ -45,6 +51,9 @@ _KNOWN: dict[str, tuple[Kind, str]] = {
     "langchain_community.retrievers.bm25.BM25Retriever": (Kind.BM25, ""),
     "llama_index.retrievers.bm25.base.BM25Retriever": (Kind.BM25, ""),
     "langchain_core.vectorstores.base.VectorStoreRetriever": (Kind.VECTOR_STORE, ""),
+    "hybrid_rrf.langchain.index.HybridStoreRetriever": (Kind.VECTOR_STORE, ""),
+    ".".join(_SELF_QUERY): (Kind.SELF_QUERY, ""),
+    f"{_LLAMA_AUTO}.VectorIndexAutoRetriever": (Kind.SELF_QUERY, ""),
     f"{_LLAMA_VECTORS}.retrievers.retriever.VectorIndexRetriever": (Kind.VECTOR_STORE, ""),
     f"{_RUNNABLES}.base.RunnableBindingBase": (Kind.PASSING, "bound"),
     "hybrid_rrf.langchain.binding.FilterBinding": (Kind.PASSING, "bound"),
@@ -60,10 +69,7 @@ _KNOWN: dict[str, tuple[Kind, str]] = {
     f"{_CLASSIC}.merger_retriever.MergerRetriever": (Kind.PASSING, "retrievers"),
     f"{_CLASSIC}.multi_query.MultiQueryRetriever": (Kind.PASSING, "retriever"),
     f"{_CLASSIC}.re_phraser.RePhraseQueryRetriever": (Kind.PASSING, "retriever"),
-    f"{_CLASSIC}.contextual_compression.ContextualCompressionRetriever": (
-        Kind.FIXED,
-        "base_retriever",
-    ),
+    f"{_COMPRESSION}.ContextualCompressionRetriever": (Kind.FIXED, "base_retriever"),
     f"{_CLASSIC}.time_weighted_retriever.TimeWeightedVectorStoreRetriever": (Kind.FIXED, ""),
     f"{_LLAMA}.fusion_retriever.QueryFusionRetriever": (Kind.PASSING, "_retrievers"),
     f"{_LLAMA}.router_retriever.RouterRetriever": (Kind.PASSING, "_retrievers"),

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module, metadata
 from typing import Any
 
@@ -70,8 +70,8 @@ class NestedLeg(Leg):
         self._retriever = retriever
 
     def search(self, request: Request) -> Ranking:
-        plan, query = self._retriever.plan, request.query
-        result = search(plan, query, request.depth, request.filter, bundle=request.bundle)
+        find = partial(search, self._retriever.plan, bundle=request.bundle, outer=request.recheck)
+        result = find(request.query, request.depth, request.filter)
         # A fingerprint is no id: the outer retriever may yet find the chunk's real one.
         hits = [
             Chunk(None, hit.text, hit.metadata, hit.node) if hit.id in result.unnamed else hit

@@ -17,16 +17,21 @@ class Reranker:
     def __init__(self, model: Any) -> None:
         self.owner_id = id(getattr(model, "__self__", model))
         if hasattr(model, "compress_documents"):
-            self.rank = partial(_by_compressor, model)
+            self._rank = partial(_by_compressor, model)
         elif hasattr(model, "postprocess_nodes"):
-            self.rank = partial(_by_postprocessor, model)
+            self._rank = partial(_by_postprocessor, model)
         elif callable(model):
-            self.rank = partial(_by_function, model)
+            self._rank = partial(_by_function, model)
         else:
             raise TypeError(
                 f"A {type(model).__name__} is not a reranker. Give a LangChain document "
                 "compressor, a LlamaIndex node postprocessor, or a function of a query and texts."
             )
+
+    def rank(self, query: str, chunks: Sequence[Chunk]) -> Ranking:
+        """The model's order. Hosted ones refuse a blank text, so that gets no vote."""
+        texts = [c for c in chunks if c.text.strip() or hasattr(c.node, "resolve_image")]
+        return self._rank(query, texts) if texts and query.strip() else Ranking([])
 
 
 def _by_function(score: Any, query: str, chunks: Sequence[Chunk]) -> Ranking:

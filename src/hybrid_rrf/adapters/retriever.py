@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
-from hybrid_rrf.adapters import known
+from hybrid_rrf.adapters import known, restrictions
 from hybrid_rrf.adapters.depth import deepen, noting_misses
 from hybrid_rrf.adapters.known import Kind, is_retriever, keeps_count, kind_of
 from hybrid_rrf.adapters.reach import reachable, retrievers_in
 from hybrid_rrf.adapters.restrictions import FILTER_NAMES, read_arguments, read_filter, unshareable
-from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction, VectorStoreLeg
+from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
 from hybrid_rrf.core.plan import written_filter
 from hybrid_rrf.utils.introspection import altered, is_a, parameters, state_of
 
@@ -57,7 +57,7 @@ class RetrieverLeg(Leg):
         def fetch(count: int | None) -> Ranking:
             inner.clear()
             deeper = count and self._deepened(retriever, replace(request, depth=count), inner)
-            return self.ask(deeper or retriever, request, count)
+            return self.ask(deeper or self._rechecking(retriever, request, inner), request, count)
 
         def answer() -> Ranking:
             can_widen = self.takes_count or self.parts() or _counts(retriever, 1)
@@ -84,6 +84,8 @@ class RetrieverLeg(Leg):
             found += read_arguments(state[name]) if isinstance(state.get(name), dict) else []
         for name, value in state.items():
             found += read_filter(value) if name.lstrip("_") in FILTER_NAMES and value else []
+        if any(is_a(self.retriever, *kind) for kind in known.SELF_QUERYING):
+            found.append(restrictions.WRITTEN_BY_LLM)
         if is_a(self.retriever, *known.MULTI_VECTOR) and not is_a(self.retriever, *known.PARENTS):
             return unshareable("it is on summaries, or the like, of what it returns", found)
 
@@ -115,14 +117,24 @@ class RetrieverLeg(Leg):
                 return self.stand_in(part, request, answers)
             # A later step may add what the filter reads, or expect a store's own documents.
             finds_hits = is_retriever(state_of(part).get("default", part))  # if it is configurable
-            if finds_hits and not isinstance(self.leg_of(part), VectorStoreLeg):
+            if finds_hits and self.leg_of(part).embedded_keys is None:  # not a store
                 return self.stand_in(part, replace(request, filter=None), answers)
             return self._deepened(part, request, answers)
 
         if keeps_count(retriever):
-            return retriever
+            return self._rechecking(retriever, request, answers)
         opened = known.rebuilt(retriever, replaced) if inside else retriever
         return altered(opened, **_counts(retriever, request.depth))
+
+    def _rechecking(self, part: Any, request: Request, answers: list[Ranking]) -> Any:
+        """A copy that keeps its own counts, but whose BM25 hits are checked against the stores."""
+        kind = kind_of(part)
+        if not (request.recheck and kind) or is_a(part, *known.CONFIGURABLE):
+            return part
+        if kind in (Kind.BM25, Kind.HYBRID) and part is not self.retriever:
+            count = getattr(part, "k", None) or part.similarity_top_k
+            return self.stand_in(part, replace(request, depth=count, filter=None), answers)
+        return known.rebuilt(part, lambda inner: self._rechecking(inner, request, answers))
 
     def _is_asked_once(self) -> bool:
         called = [v for r in reachable(self.retriever).values() for v in (r, *state_of(r).values())]

@@ -1,25 +1,21 @@
 """A framework's vector store retriever, over a database that has a backend."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from hybrid_rrf.adapters.restrictions import given, read_filter, unknown_arguments
+from hybrid_rrf.adapters.known import Kind, kind_of
+from hybrid_rrf.adapters.restrictions import FILTER_NAMES, given, read_filter, unknown_arguments
 from hybrid_rrf.adapters.retriever import RetrieverLeg
 from hybrid_rrf.backends.protocol import Assisting, Backend
-from hybrid_rrf.backends.search import Diversity, admitted, nearest_eligible
+from hybrid_rrf.backends.search import Diversity, ListedStoreLeg, admitted, nearest_eligible
+from hybrid_rrf.core import legs
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import once
-from hybrid_rrf.core.legs import (
-    OpaqueFilter,
-    Ranking,
-    Request,
-    Restriction,
-    StoreFilter,
-    VectorStoreLeg,
-)
+from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Request, Restriction, StoreFilter
 from hybrid_rrf.filters.tree import all_of
+from hybrid_rrf.utils.introspection import altered, state_of
 
 
 class VectorSearch(NamedTuple):
@@ -31,8 +27,32 @@ class VectorSearch(NamedTuple):
     mmr: Diversity | None
 
 
-class StoreRetrieverLeg(RetrieverLeg, VectorStoreLeg):
+class StoreRetrieverLeg(RetrieverLeg, legs.VectorStoreLeg):
     """A vector store retriever that its framework runs."""
+
+    embedded_keys, is_listed = (), False
+
+    def with_texts(self, texts: Collection[str]) -> Iterator[Chunk]:
+        """Each text that has not yet come up is searched for, past the retriever's own filter."""
+        given = state_of(self.retriever).get("search_kwargs", {})
+        plain = {name: value for name, value in given.items() if name not in FILTER_NAMES}
+        copy = altered(self.retriever, search_type="similarity", search_kwargs=plain, _filters=None)
+        missing = {text for text in texts if text.strip()}
+        while missing:
+            for hit in filter(None, self.search_with(copy, Request(missing.pop(), 20)).chunks()):
+                missing.discard(hit.text)
+                yield hit
+
+    def own_filters(self) -> list[Restriction]:
+        return [*super().own_filters(), *(r for leg in self._ours() for r in leg.own_filters())]
+
+    def leaves(self) -> list[Leg]:
+        return [leaf for leg in self._ours() for leaf in leg.leaves()] or [self]
+
+    def _ours(self) -> list[Leg]:
+        """The hybrid retriever behind one of our own vector stores, which may have a filter."""
+        inner = state_of(self.store).get("_retriever")
+        return [self.leg_of(inner)] if kind_of(inner) is Kind.HYBRID else []
 
     def describe(self) -> VectorSearch:
         """The retriever's settings as they are now."""
@@ -43,8 +63,10 @@ class StoreRetrieverLeg(RetrieverLeg, VectorStoreLeg):
         raise NotImplementedError
 
 
-class BackendLeg(VectorStoreLeg):
+class BackendLeg(ListedStoreLeg):
     """Goes straight to the backend for a plain search, and through the framework for any other."""
+
+    embedded_keys = ()
 
     def __init__(self, leg: StoreRetrieverLeg, backend: Backend) -> None:
         self._leg, self.store, self.backend = leg, leg.store, backend

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hybrid_rrf.utils.introspection import memo
 
@@ -18,3 +18,8 @@ def recent(owner: object, name: str, make: Callable[[], T]) -> T:
         known[name] = made, started + _PATIENCE * (time.monotonic() - started)
     value: T = known[name][0]
     return value
+
+
+def kept(owner: object, name: str) -> Any:
+    """The value that `recent` last gave, however old it is, or None."""
+    return memo(owner).get(name, [None])[0]

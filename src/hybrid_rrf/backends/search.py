@@ -2,18 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_rrf.backends.facts import recent
+from hybrid_rrf.backends.facts import kept, recent
 from hybrid_rrf.backends.protocol import Backend
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.legs import Ranking, Remote
-from hybrid_rrf.core.pairing import agree
+from hybrid_rrf.core.legs import Ranking, Remote, VectorStoreLeg
+from hybrid_rrf.core.pairing import twins_among
 from hybrid_rrf.filters.tree import NOTHING, Filter
 from hybrid_rrf.utils.arrays import Array, unit
 
@@ -81,9 +80,9 @@ def nearest_known(
         verdicts = list(map(known.verdict, ranking.ids))
         new = ranking.keep([at for at, verdict in enumerate(verdicts) if verdict is None])
         admitted_new = set(new.passing(where).ids)
-        kept = [at for at, id_ in enumerate(ranking.ids) if verdicts[at] or id_ in admitted_new]
-        if len(kept) >= depth:
-            return ranking.keep(kept)
+        rows = [at for at, id_ in enumerate(ranking.ids) if verdicts[at] or id_ in admitted_new]
+        if len(rows) >= depth:
+            return ranking.keep(rows)
         count *= 2
     return None
 
@@ -113,18 +112,46 @@ def admitted(store: Any, backend: Backend, chunks: Sequence[Chunk]) -> list[bool
         return verdicts  # the store knows these hits, and turned them down
 
     # The store has ids of its own for the chunks, so they are found by their text.
-    ids_by_text = recent(store, "ids by text", partial(_ids_by_text, whole))
-    same_text = {at: ids_by_text.get(hash(chunk.text), []) for at, chunk in others}
-    stored = {c.id: c for c in backend.get([id_ for ids in same_text.values() for id_ in ids])}
+    same_text = with_texts(store, {chunk.text for _, chunk in others}, whole.get, whole.scan)
+    ids = [str(twin.id) for twin in same_text]
+    twins = twins_among((chunk for _, chunk in others), backend.get(ids))
     for at, chunk in others:
-        verdicts[at] = chunk.id not in same_text[at] and any(
-            id_ in stored and agree(chunk, stored[id_]) for id_ in same_text[at]
-        )
+        verdicts[at] = chunk.id not in ids and id(chunk) in twins
     return verdicts
 
 
-def _ids_by_text(backend: Backend) -> Mapping[int, list[str]]:
-    ids = defaultdict(list)
-    for chunk in backend.scan():
-        ids[hash(chunk.text)].append(str(chunk.id))
-    return ids
+class ListedStoreLeg(VectorStoreLeg):
+    """A leg over a store that can be read whole, so that a chunk is found by its text."""
+
+    def listing(self) -> Iterable[Chunk]:
+        """Every chunk."""
+        return self.scan(None) or ()
+
+    def with_texts(self, texts: Collection[str]) -> Iterable[Chunk]:
+        return with_texts(self.store, texts, self.get, self.listing)
+
+
+def with_texts(
+    store: Any,
+    texts: Collection[str],
+    get: Callable[[Sequence[str]], Iterable[Chunk]],
+    scan: Callable[[], Iterable[Chunk]],
+) -> list[Chunk]:
+    """The chunks that a store has now with these texts, by a table that a miss may renew."""
+
+    def read_table() -> Mapping[int, list[str]]:
+        ids = defaultdict(list)
+        for chunk in scan():
+            ids[hash(chunk.text)].append(str(chunk.id))
+        return ids
+
+    def listed_in(table: Mapping[int, list[str]]) -> list[Chunk]:
+        ids = [id_ for text in texts for id_ in table.get(hash(text), ())]
+        return [chunk for chunk in get(ids) if chunk.text in texts] if ids else []
+
+    table = kept(store, "ids by text") or {}
+    found = listed_in(table)
+    if len({chunk.text for chunk in found}) < len(texts):
+        renewed = recent(store, "ids by text", read_table)
+        found = found if renewed is table else listed_in(renewed)
+    return found

@@ -105,11 +105,13 @@ class Outcome(Generic[T]):
     failures: dict[str, BaseException] = field(default_factory=dict)
 
 
-def run_all(tasks: Mapping[str, Task[T]], timeout: float | None) -> Outcome[T]:
-    """Run tasks at the same time. One that misses the timeout fails with a `TimeoutError`."""
+def run_all(
+    tasks: Mapping[str, Task[T]], timeout: float | None, limit: int | None = None
+) -> Outcome[T]:
+    """Run tasks at once, up to any limit. Under a timeout all do, and a late one fails."""
     if timeout is None:
         # With no deadline to watch, this thread does one task, and all that are better inline.
-        on_threads = [name for name, task in tasks.items() if not task.inline][:-1]
+        on_threads = [name for name, task in tasks.items() if not task.inline][:limit][:-1]
         jobs = {name: start(partial(_timed, tasks[name])) for name in on_threads}
         answers = {name: _timed(task) for name, task in tasks.items() if name not in jobs}
         for name, job in jobs.items():  # and any that no thread has begun by now

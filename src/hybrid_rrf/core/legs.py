@@ -1,6 +1,6 @@
 """What a leg is asked, and what it answers. A leg is one retriever under fusion."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, compress
 from operator import neg
@@ -13,8 +13,10 @@ from hybrid_rrf.filters.tree import Filter, passes
 from hybrid_rrf.utils.arrays import Array, as_vector
 
 _WIDENING = 4
+Hits = Sequence[Chunk | None]
+Ask = Callable[["Request"], "Ranking"]
 # A store as one query sees it: the chunk under each id, or None. Asking again gives the same.
-Fetch = Callable[[Sequence[str]], Sequence[Chunk | None]]
+Fetch = Callable[[Sequence[str]], Hits]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,15 @@ class Request:
     filter: Filter | None = None
     bundle: Any = None  # LlamaIndex's QueryBundle, if the caller gave one
     allow_partial: bool = False  # whether part of an answer, with a note, is better than an error
+    recheck: Any = None  # the `Recheck` for a BM25 retriever that is deep inside the leg
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether there is nothing to search for. Hosted models refuse such a query."""
+        given = (
+            getattr(self.bundle, name, None) for name in ("embedding", "custom_embedding_strs")
+        )
+        return not self.query.strip() and all(value is None for value in given)
 
     def vector(self, embed: Callable[[str], Any]) -> Array:
         """The vector to search for: the caller's, or the mean for the texts that stand for it."""
@@ -43,8 +54,9 @@ class Ranking:
     ids: Sequence[str]  # "" for a hit that has none
     scores: Sequence[float] | None = None  # higher is better
     score_kind: str | None = None
-    hits: Sequence[Chunk | None] = ()
+    hits: Hits = ()
     source: Fetch | None = None  # legs that name the same one share each chunk and its id
+    current: Callable[[Hits], Hits] | None = None  # gives a copy's hits as its store has them now
     notes: Sequence[str] = ()
     # Whether the leg has held every hit to the filter, so that only returned ones are rechecked.
     filtered: bool = False
@@ -79,7 +91,7 @@ class Ranking:
         pairs = sorted(zip(map(neg, scores), ids, strict=True))
         return cls([id_ for _, id_ in pairs], [-score for score, _ in pairs], kind, **more)
 
-    def chunks(self, count: int | None = None) -> Sequence[Chunk | None]:
+    def chunks(self, count: int | None = None) -> Hits:
         """The chunk of each hit, or of the first few. One that was deleted meanwhile is None."""
         return self.source(self.ids[:count]) if self.source else self.hits[:count]
 
@@ -152,6 +164,9 @@ class Leg:
     name = "leg"
     owner: object = None  # the user's object that the leg calls, by which a hung one is known
     alters_hits = False  # whether it returns anything but what its `parts` found
+    # The metadata that its vectors cover beside the text. None if they may be of something else.
+    embedded_keys: Sequence[str] | None = None
+    rewritten: Callable[[str], "Leg"] | None = None  # if an LLM writes its search for each query
     may_wait = True  # whether it may wait for a server or a model, so that searches should overlap
     scans_long = False  # whether it spends most of a search outside the GIL
 
@@ -174,6 +189,11 @@ class Leg:
     def leaves(self) -> list["Leg"]:
         """The legs that do the searching, however deeply they are wrapped."""
         return [leaf for part in self.parts() for leaf in part.leaves()] or [self]
+
+    def innermost(self) -> "Leg":
+        """The one leg whose hits this one returns as they are, or else this one."""
+        parts = () if self.alters_hits else self.parts()
+        return parts[0].innermost() if len(parts) == 1 else self
 
     def refresh(self) -> None:
         """Take in other programs' writes now, if the leg can be behind them."""
@@ -200,12 +220,17 @@ class Leg:
 
 
 class VectorStoreLeg(Leg):
-    """A leg over a user's vector store, of which a BM25 leg may hold a stale copy."""
+    """A leg over a store, of which a BM25 leg may hold a stale copy."""
 
     store: Any
+    is_listed = True  # whether it can be read whole; if not, each text takes a search
 
     def get(self, ids: Sequence[str]) -> Iterable[Chunk]:
         """The chunks that the store has now under these ids."""
+        raise NotImplementedError
+
+    def with_texts(self, texts: Collection[str]) -> Iterable[Chunk]:
+        """At least the chunks that the store has now with these texts."""
         raise NotImplementedError
 
 

@@ -7,15 +7,16 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
-from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.chunks import Chunk, searched_text
 from hybrid_rrf.core.concurrency import Outcome, Task, one_search, run_all
 from hybrid_rrf.core.fusion import Fused, exact_boosts, raw_scores
-from hybrid_rrf.core.legs import Leg, Ranking, Remote, Request, VectorStoreLeg, widen
-from hybrid_rrf.core.pairing import Identified, identify, lookalikes
+from hybrid_rrf.core.legs import Ask, Hits, Leg, Ranking, Remote, Request, VectorStoreLeg, widen
+from hybrid_rrf.core.pairing import Identified, agree, identify, lookalikes
 from hybrid_rrf.core.plan import Plan, StoreCheck, check_required, scope_of
-from hybrid_rrf.core.recheck import copy_in, rechecked
+from hybrid_rrf.core.recheck import STALE, BM25Leg, Recheck
 from hybrid_rrf.core.results import Hit, SearchResult, annotate
 from hybrid_rrf.core.settings import MAX_DEPTH, RERANK, check_count
 from hybrid_rrf.errors import FilterError, leg_failure
@@ -23,9 +24,13 @@ from hybrid_rrf.filters.tree import NOTHING, passes, verdict
 
 # How a framework's class calls a leg, so that the call shows in that framework's traces.
 Observer = Callable[[str, Leg, Request], Ranking]
-Best = list[tuple[Fused, list[Chunk]]]  # each with its chunk from every store that returned it
+Best = list[tuple[Fused, Chunk]]
 MAX_QUERY_LENGTH = 100_000
-_TEXTS_DIFFER = "The legs hold different texts under this id; this is the longest. Re-index both."
+_TEXTS_DIFFER = "The legs hold different texts under this id, so one is out of date. Re-index both."
+_TOO_STRICT = (
+    "it may have missed chunks, as it was held to the strictest meaning of another leg's filter, "
+    "which does not look into lists. Move that filter to the hybrid retriever."
+)
 
 
 @one_search()
@@ -38,36 +43,51 @@ def search(
     bundle: Any = None,
     observe: Observer = lambda _, leg, request: leg.search(request),
     with_pool: bool = False,
+    outer: Recheck | None = None,
 ) -> SearchResult:
     """The best `k` chunks. Only `with_pool` are stores asked for the other candidates too."""
     query, k = checked_query(query), plan.settings.k if k is None else k
     check_count("k", k)
-    scope = scope_of(plan, filter)
-    check_required(plan, scope)
     timeout, degrades = plan.options.timeout, plan.options.on_error == "degrade"
-    requests, tasks = {}, {}
+    if writers := {n: (leg.rewritten, leg) for n, leg in plan.legs.items() if leg.rewritten}:
+        # LLMs write their legs' filters first, since those bind the other legs.
+        calls = {
+            n: Task(partial(write, query), leg.owner_id) for n, (write, leg) in writers.items()
+        }
+        written = run_all(calls if query.strip() else {}, timeout)
+        _failure_notes(plan, written, essential=True)
+        plan = Plan({**plan.legs, **written.values}, plan.options)
+    scope, recheck = scope_of(plan, filter), _recheck_for(plan, outer)
+    check_required(plan.options.require_filter, scope.filter)
+    requests, asks, tasks = {}, {}, {}
     for name, leg in plan.active.items():
-        depth = max(plan.depths[name], k)
-        requests[name] = Request(query, depth, scope.filters[name], bundle, degrades)
+        within = recheck if recheck and not isinstance(leg.innermost(), BM25Leg) else None
+        depth, where = max(plan.depths[name], k), scope.filters[name]
+        requests[name] = request = Request(query, depth, where, bundle, degrades, within)
         asked = _Admitted(leg, scope.store_checks[name]) if scope.store_checks[name] else leg
-        ask = partial(observe, name, asked, requests[name])
-        ask = partial(Ranking, []) if scope.filters[name] == NOTHING else ask
-        inline = timeout is None and leg.runs_inline(requests[name])
-        tasks[name] = Task(partial(_guarded, plan, ask), leg.owner_id, inline)
-    answers = run_all(tasks, timeout)
+        asks[name] = ask = partial(observe, name, asked)
+        job = (
+            partial(Ranking, []) if where == NOTHING or request.is_blank else partial(ask, request)
+        )
+        inline = timeout is None and leg.runs_inline(request)
+        tasks[name] = Task(partial(_guarded, plan, job), leg.owner_id, inline)
+    answers = run_all(tasks, timeout, plan.options.max_concurrency)
     notes = _failure_notes(plan, answers, essential=not answers.values)
-    rankings = _recheck(plan, answers)
 
-    # The first pass reads as few chunks as it can. If the best turn out to be stale or to look
-    # alike, the second pass reads them all.
+    # The first pass reads as few chunks as it can. If the best turn out to be stale or blank, or
+    # to look alike, the second pass reads them all.
     count = max(k, plan.settings.rerank_depth) if plan.reranks else k
     for thorough in (False, True):
+        at_once = thorough or with_pool or degrades or timeout is not None
+        rankings = answers.values | _rechecked(plan, recheck, answers, asks, requests, at_once)
         found = _Candidates(plan, query, requests, rankings, thorough, with_pool)
         best = found.load(count)
-        if len(best) == min(count, len(found.fusion.scores)) and not found.lookalikes(best):
+        is_stale = any(STALE in ranking.notes for ranking in rankings.values() if ranking.current)
+        with_text = sum(bool(chunk.text.strip()) for _, chunk in best)
+        if not (is_stale or with_text < min(count, len(found.fusion.scores)) or found.alike(best)):
             break
     if plan.reranks and best:
-        chunks = [replace(_fullest(copies), id=fused.id) for fused, copies in best]
+        chunks = [replace(chunk, id=fused.id) for fused, chunk in best]
         rerank = partial(plan.options.rerank.rank, query, chunks[: plan.settings.rerank_depth])
         vote = run_all({RERANK: Task(rerank, plan.options.rerank.owner_id)}, timeout)
         notes += _failure_notes(plan, vote)
@@ -76,6 +96,9 @@ def search(
         best = found.load(k)
     notes += [f"{name}: {note}" for name, ranking in rankings.items() for note in ranking.notes]
     notes += found.notes
+    for name, where in scope.filters.items() if len(set(scope.filters.values())) > 1 else ():
+        if not all(passes(where, chunk.fields) for _, chunk in best):
+            notes.append(f"{name}: {_TOO_STRICT}")
     pool = partial(found.hits, None, notes)
     fusion, unnamed, seconds = found.fusion, found.identified.unnamed, answers.seconds
     result = SearchResult(query, scope.filter, fusion, plan.rule, seconds, notes, unnamed, pool)
@@ -123,28 +146,42 @@ def _guarded(plan: Plan, rank: Callable[[], Ranking]) -> Ranking:
     return ranking
 
 
-def _recheck(plan: Plan, answers: Outcome[Ranking]) -> dict[str, Ranking]:
-    """The legs' answers, with a copy's chunks taken from the store that it copies."""
-    stores = {
-        leaf: name not in answers.failures
-        for name, leg in plan.legs.items()
-        for leaf in leg.leaves()
-        if plan.options.recheck and isinstance(leaf, VectorStoreLeg)
-    }
+def _recheck_for(plan: Plan, outer: Recheck | None) -> Recheck | None:
+    """With the stores that BM25 may copy, here and beside a retriever that holds this one."""
+    leaves = [leaf for leg in plan.legs.values() for leaf in leg.leaves()]
+    leaves += outer.stores if outer else ()
+    stores = {id(leaf.store): leaf for leaf in leaves if isinstance(leaf, VectorStoreLeg)}
+    always = plan.options.recheck == "always" or bool(outer and outer.always)
+    applies = plan.options.recheck and stores and any(isinstance(one, BM25Leg) for one in leaves)
+    return Recheck(list(stores.values()), always) if applies else None
+
+
+def _rechecked(
+    plan: Plan,
+    recheck: Recheck | None,
+    answers: Outcome[Ranking],
+    asks: Mapping[str, Ask],
+    requests: Mapping[str, Request],
+    at_once: bool,
+) -> dict[str, Ranking]:
+    """The answers of the BM25 legs, with their chunks taken from the stores that they copy."""
+    if recheck is None:
+        return {}
     tasks = {}
+    recheck.answers = {leaf: None for name in answers.failures for leaf in plan.legs[name].leaves()}
     for name, ranking in answers.values.items():
-        if stores and any(ranking.ids) and (copy := copy_in(plan.legs[name])):
-            check = partial(_guarded, plan, partial(rechecked, ranking, copy, stores))
-            tasks[name] = Task(check, ("recheck", copy.owner_id), inline=True)
-    if not tasks:
-        return answers.values
+        recheck.answers[leg := plan.legs[name].innermost()] = ranking
+        if isinstance(leg, BM25Leg):
+            check = partial(recheck, leg, asks[name], requests[name], ranking, at_once)
+            tasks[name] = Task(check, ("recheck", leg.owner_id), inline=True)
     checked = run_all(tasks, plan.options.timeout)
     degraded = _failure_notes(plan, checked)
-    unchecked = {name: replace(answers.values[name], notes=degraded) for name in checked.failures}
-    return answers.values | unchecked | checked.values
+    return checked.values | {
+        n: replace(answers.values[n], notes=degraded) for n in checked.failures
+    }
 
 
-def _failure_notes(plan: Plan, outcome: Outcome[Ranking], essential: bool = False) -> list[str]:
+def _failure_notes(plan: Plan, outcome: Outcome[Any], essential: bool = False) -> list[str]:
     """Raise for the tasks that failed, unless the user would rather have a degraded result."""
     for error in outcome.failures.values():
         if isinstance(error, FilterError):  # the other legs must not answer in spite of it
@@ -167,6 +204,7 @@ class _Candidates:
         with_pool: bool,
     ) -> None:
         self._plan, self._requests = plan, requests
+        self._legs = {name: plan.legs[name].innermost() for name in answers}
         id_key, sources = plan.options.id_key, {ranking.source for ranking in answers.values()}
         self._share_ids = len(sources) == 1 and None not in sources and id_key is None
         self.identified = Identified(answers)
@@ -176,6 +214,7 @@ class _Candidates:
             name
             for name, ranking in answers.items()
             if thorough
+            or not all(ranking.hits)
             or (requests[name].filter and not ranking.filtered)
             or (isinstance(ranking.source, Remote) and with_pool)
         ]
@@ -184,7 +223,7 @@ class _Candidates:
         if plan.settings.auto or with_pool:  # `tune` tries the automatic weights on a result
             boosts = exact_boosts(query, self._rankings, self._first_text)
         lists = {  # plain values, which a result can keep
-            name: replace(r, hits=(), source=None, boost=boosts.get(name, 1.0))
+            name: replace(r, hits=(), source=None, current=None, boost=boosts.get(name, 1.0))
             for name, r in self._rankings.items()
         }
         self.fusion, self.notes = plan.fuse(query, lists)
@@ -197,37 +236,50 @@ class _Candidates:
         best, legs_by_source = self.fusion.top(count), defaultdict(list)
         for name, ranking in self._rankings.items():
             legs_by_source[ranking.source or name].append(name)
-        copies, failed = defaultdict(list), set()
+        copies, failed = defaultdict[str, dict[str, Chunk]](dict), set()
         for name, *others in legs_by_source.values():
-            ranking, where = self._rankings[name], self._requests[name].filter
+            ranking = self._rankings[name]
             wanted = [fused for fused in best if not fused.legs.keys().isdisjoint([name, *others])]
             if ranking.source:
-                chunks = self._fetch(name, [fused.id for fused in wanted])
+                chunks = _read(name, partial(ranking.source, [fused.id for fused in wanted]))
             else:
                 chunks = [ranking.hits[fused.legs[name]["rank"] - 1] for fused in wanted]
-            for fused, chunk in zip(wanted, chunks, strict=True):
-                if chunk and passes(where, chunk.fields):
-                    copies[fused.id].append(chunk)
+            if ranking.current:  # if its first hit is gone, so may be all that kept others out
+                chunks = _read(name, partial(ranking.current, [*chunks, *ranking.chunks(1)]))
+            for fused, chunk in zip(wanted, chunks, strict=False):
+                if chunk and passes(self._requests[name].filter, chunk.fields):
+                    copies[fused.id][name] = chunk
                 else:
                     failed.add(fused.id)
-        return [(fused, copies[fused.id]) for fused in best if fused.id not in failed]
+        return [(f, self._fullest(f.id, copies[f.id])) for f in best if f.id not in failed]
 
-    def lookalikes(self, best: Best) -> dict[str, str]:
+    def alike(self, best: Best) -> dict[str, str]:
         """A note for each of the best that may be the same chunk as another."""
-        if self._share_ids or len({copies[0].text for _, copies in best}) == len(best):
+        if self._share_ids or len({chunk.text for _, chunk in best}) == len(best):
             return {}
-        chunks = {fused.id: copies[0] for fused, copies in best}
+        chunks = {fused.id: chunk for fused, chunk in best}
         return lookalikes(chunks, self._rankings.values(), self._plan.keys)
 
     def hits(self, best: Best | None, notes: list[str]) -> list[Hit]:
         """The best, or else every candidate, annotated."""
         best = self.load(None) if best is None else best
-        hits, alike, rule = [], self.lookalikes(best), self._plan.rule
-        for fused, copies in best:
-            differ = _TEXTS_DIFFER if len({copy.text for copy in copies}) > 1 else None
-            own = filter(None, [self.identified.notes.get(fused.id), differ, alike.get(fused.id)])
-            hits.append(annotate(fused, _fullest(copies), self.fusion, rule, [*notes, *own]))
+        hits, alike = [], self.alike(best)
+        for fused, chunk in best:
+            own = filter(None, [self.identified.notes.get(fused.id), alike.get(fused.id)])
+            hits.append(annotate(fused, chunk, self.fusion, self._plan.rule, [*notes, *own]))
         return hits
+
+    def _fullest(self, id_: str, by_leg: Mapping[str, Chunk]) -> Chunk:
+        """The copy to return, whatever the order of the legs. A store overrules any other."""
+        best, *others = copies = list(by_leg.values())
+        if any(copy.text != best.text or copy.metadata != best.metadata for copy in others):
+            if any(copy.text != best.text for copy in others):
+                self.identified.notes[id_] = _TEXTS_DIFFER
+            stored = [c for n, c in by_leg.items() if isinstance(self._legs[n], VectorStoreLeg)]
+            record = min(stored or copies, key=_fullest_first)
+            best = min((c for c in copies if c is record or agree(c, record)), key=_fullest_first)
+        node = next((copy.node for copy in (best, *copies) if copy.node is not None), None)
+        return best if node is best.node else replace(best, node=node)
 
     def _admit(self, checked: list[str]) -> dict[str, Ranking]:
         """Drop the hits of the `checked` legs that are gone or ineligible.
@@ -241,10 +293,19 @@ class _Candidates:
                 kept.append(chunk and passes(where, chunk.fields))
                 if not chunk or (where and not kept[-1] and verdict(where, chunk.fields) is False):
                     barred.add(id_)
-            admitted[name] = ranking.those(kept)
+            admitted[name] = self._blanks_last(name, ranking.those(kept))
         for name, ranking in admitted.items() if barred else ():
             admitted[name] = ranking.those(id_ not in barred for id_ in ranking.ids)
         return admitted
+
+    def _blanks_last(self, name: str, ranking: Ranking) -> Ranking:
+        """The vector of no text means nothing, so such hits go after all others."""
+        keys, hits = self._legs[name].embedded_keys, ranking.chunks()
+        blank = [not (hit and searched_text(hit, keys or ()).strip()) for hit in hits]
+        if keys is None or not any(blank):
+            return ranking
+        moved = ranking.keep(sorted(range(len(blank)), key=blank.__getitem__))
+        return replace(moved, scores=moved.scores and list(accumulate(moved.scores, min)))
 
     def _cut(self, name: str, ranking: Ranking) -> Ranking:
         """Keep each id's first hit, if it scores enough, down to the depth."""
@@ -260,24 +321,17 @@ class _Candidates:
     def _first_text(self, name: str) -> str:
         """The text of a leg's first hit, with its metadata, since a leg may search a title too."""
         ranking = self._rankings[name]
-        [chunk] = ranking.hits[:1] or self._fetch(name, ranking.ids[:1])
+        [chunk] = _read(name, partial(ranking.chunks, 1))
         values = [chunk.text, *chunk.metadata.values()] if chunk else []
         return " | ".join(value for value in values if isinstance(value, str))
 
-    def _fetch(self, name: str, ids: Sequence[str]) -> Sequence[Chunk | None]:
-        try:
-            return Ranking(ids, source=self._rankings[name].source).chunks()
-        except Exception as error:
-            raise leg_failure({name: error}) from error
 
-
-def _fullest(copies: Sequence[Chunk]) -> Chunk:
-    """The copy to return, chosen so that the order of the legs cannot matter."""
-    best = copies[0]
-    if any(copy.text != best.text or copy.metadata != best.metadata for copy in copies[1:]):
-        best = min(copies, key=_fullest_first)
-    node = next((copy.node for copy in (best, *copies) if copy.node is not None), None)
-    return best if node is best.node else replace(best, node=node)
+def _read(name: str, read: Callable[[], Hits]) -> Hits:
+    """Read chunks after a leg has answered. A failure is still that leg's."""
+    try:
+        return read()
+    except Exception as error:
+        raise leg_failure({name: error}) from error
 
 
 def _fullest_first(chunk: Chunk) -> tuple[int, str, int, list[str]]:

@@ -32,11 +32,12 @@ class Options(FusionOptions):
     bound_filters: Sequence[Any] = ()  # those that `with_filter` added
     share_filters: bool = True
     require_filter: Sequence[str] = ()
-    recheck: bool = True
+    recheck: bool | Literal["always"] = True
     rerank: Any = None  # a document compressor, a node postprocessor or a function
     id_key: IdKey = None
     place_keys: PlaceKeys = DEFAULT_PLACE_KEYS
     timeout: float | None = None
+    max_concurrency: int | None = None
     on_error: Literal["raise", "degrade"] = "raise"
 
 
@@ -93,10 +94,12 @@ def _check(legs: Mapping[str, Leg], options: Options) -> None:
     expect("on_error", on_error, '"raise" or "degrade"', on_error in ("raise", "degrade"))
     is_time = timeout is None or (is_number(timeout) and timeout > 0)
     expect("timeout", timeout, "a positive number of seconds", is_time)
+    if options.max_concurrency is not None:
+        settings.check_count("max_concurrency", options.max_concurrency)
     is_key = id_key is None or isinstance(id_key, str) or callable(id_key)
     expect("id_key", id_key, "a metadata key or a function", is_key)
-    if not {options.share_filters, options.recheck} <= {True, False}:
-        raise TypeError("share_filters and recheck must each be True or False.")
+    if options.share_filters not in (True, False) or options.recheck not in (True, False, "always"):
+        raise TypeError('share_filters must be True or False, and recheck those or "always".')
     if options.rerank is not None and RERANK in legs:
         raise ValueError(f"The reranker votes as {RERANK!r}. Give that leg another name.")
 
@@ -119,8 +122,10 @@ class Scope:
 def scope_of(plan: Plan, call_filter: Any = None) -> Scope:
     """Read the filters anew, since users change a retriever's filter between calls."""
     common = all_of(plan.filter, parse_filter(call_filter))
-    shared = plan.options.share_filters
-    carried = {name: leg.own_filters() if shared else () for name, leg in plan.legs.items()}
+    carried = {  # a search replaces a leg that is `rewritten` before it comes here
+        name: leg.own_filters() if plan.options.share_filters and not leg.rewritten else ()
+        for name, leg in plan.legs.items()
+    }
     if not any(carried.values()):
         return Scope(common, dict.fromkeys(carried, common), dict.fromkeys(carried, ()))
     readable = {name: where for name, own in carried.items() if (where := written_filter(own))}
@@ -147,11 +152,10 @@ def scope_of(plan: Plan, call_filter: Any = None) -> Scope:
     return Scope(whole, filters, checks)
 
 
-def check_required(plan: Plan, scope: Scope) -> None:
+def check_required(keys: Sequence[str] | None, where: Filter | None) -> None:
     """Refuse a search that does not name its tenant, or whatever else `require_filter` lists."""
-    keys = plan.options.require_filter or ()
-    for key in [keys] if isinstance(keys, str) else keys:
-        if not pins(scope.filter, key):
+    for key in [keys] if isinstance(keys, str) else keys or ():
+        if not pins(where, key):
             raise FilterError(
                 f"This retriever requires a filter on {key!r}, and this search could pass chunks "
                 f'with any value of it. Give filter={{{key!r}: value}}, or a list under "$in".'

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Self, cast
 
+from hybrid_rrf.backends.search import ListedStoreLeg
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import once
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS
@@ -21,7 +22,7 @@ _WORTH_A_THREAD, _LONG_SCAN = 10_000, 500_000  # chunks
 
 
 @dataclass(eq=False, repr=False)
-class IndexLeg(Leg):
+class IndexLeg(ListedStoreLeg):
     """A leg over a store."""
 
     store: Store
@@ -29,6 +30,9 @@ class IndexLeg(Leg):
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # a copy of a retriever searches the same index
+
+    def get(self, ids: Sequence[str]) -> Iterable[Chunk]:
+        return self.store.find(ids)
 
     def scan(self, names: Sequence[str] | None) -> Iterable[Chunk]:
         if names is None:
@@ -73,8 +77,11 @@ class SemanticLeg(IndexLeg):
     embedded: Mapping[str, Array] = field(default_factory=dict)  # the queries of a batch
     scans_long: bool = False
 
+    def __post_init__(self) -> None:
+        self.embedded_keys = self.embedder.search_metadata if self.model_check.enabled else None
+
     def search(self, request: Request) -> Ranking:
-        if not request.query.strip() and getattr(request.bundle, "embedding", None) is None:
+        if request.is_blank:
             return Ranking.of([], [])
         vector = once((self, request.query), lambda: request.vector(self.embed))
         return self._view().semantic(vector, request)

@@ -10,6 +10,7 @@ from typing import Any
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableSerializable
 from langchain_core.runnables.configurable import RunnableConfigurableFields
 
+from hybrid_rrf.adapters import adapt
 from hybrid_rrf.filters.syntax import as_one, parse_filter
 from hybrid_rrf.filters.tree import all_of, conjuncts, keys_of, pins
 
@@ -25,25 +26,55 @@ def _narrowing(name: str) -> Callable[..., Any]:
     return method
 
 
-def by_binding(name: str) -> Callable[..., Any]:
+def _by_binding(name: str) -> Callable[..., Any]:
     """A method that gives a `RunnableBinding`, made to give a `FilterBinding`."""
     return lambda self, *args, **kwargs: getattr(FilterBinding(bound=self), name)(*args, **kwargs)
 
 
-def in_binding(name: str) -> Callable[..., Any]:
+def _in_binding(name: str) -> Callable[..., Any]:
     """A method that gives another kind of wrapper, made to put that in a `FilterBinding`."""
-    method = getattr(RunnableSerializable, name)
-    return lambda self, *args, **kwargs: FilterBinding(bound=method(self, *args, **kwargs))
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        adds_nothing = isinstance(self, FilterBinding) and self == FilterBinding(bound=self.bound)
+        inner = self.bound if adds_nothing else self  # so that a chain stays one sequence
+        return FilterBinding(bound=getattr(RunnableSerializable, name)(inner, *args, **kwargs))
+
+    return method
 
 
-def _with_filter(self: Any, filter: Any) -> Any:
-    return self.bind(filter=filter)
+class _Wrapping:
+    """The wrappers that pass a call's arguments on, each in a `FilterBinding`."""
+
+    __or__, pipe, map = _in_binding("__or__"), _in_binding("pipe"), _in_binding("map")
+    with_fallbacks = _in_binding("with_fallbacks")
+    configurable_alternatives = _in_binding("configurable_alternatives")
+
+    def with_filter(self: Any, filter: Any) -> Any:
+        """The same, under one more filter, which no later one can lift."""
+        return self.bind(filter=filter)
+
+    def refresh(self) -> None:
+        """Refresh the hybrid retrievers inside."""
+        adapt(self).refresh()
 
 
-class FilterBinding(RunnableBinding[str, Any]):
-    """A hybrid retriever with arguments or a config. Its own `with_` methods keep this class."""
+class Narrowing(_Wrapping):
+    """A retriever of ours. However it is wrapped, its filters only narrow each other."""
 
-    bind, with_filter = _narrowing("bind"), _with_filter
+    bind, with_config = _by_binding("bind"), _by_binding("with_config")
+    with_listeners, with_alisteners = _by_binding("with_listeners"), _by_binding("with_alisteners")
+    with_types, with_retry = _by_binding("with_types"), _in_binding("with_retry")
+
+    def configurable_fields(self: Any, **kwargs: Any) -> RunnableSerializable[str, Any]:
+        """LangChain's, except that a configured filter cannot lift the retriever's own."""
+        RunnableSerializable.configurable_fields(self, **kwargs)  # checks the names
+        return ConfigurableRetriever(default=self, fields=kwargs)
+
+
+class FilterBinding(_Wrapping, RunnableBinding[str, Any]):
+    """One of our retrievers with arguments or a config. Its own `with_` methods keep this class."""
+
+    bind = _narrowing("bind")
     invoke, ainvoke = _narrowing("invoke"), _narrowing("ainvoke")
     batch, abatch = _narrowing("batch"), _narrowing("abatch")
     batch_as_completed = _narrowing("batch_as_completed")
@@ -51,7 +82,6 @@ class FilterBinding(RunnableBinding[str, Any]):
     stream, astream = _narrowing("stream"), _narrowing("astream")
     transform, atransform = _narrowing("transform"), _narrowing("atransform")
     astream_events = _narrowing("astream_events")
-    with_fallbacks = in_binding("with_fallbacks")
 
     def __getattr__(self, name: str) -> Any:
         """LangChain would hand `search` on to the retriever without the bound filter."""
@@ -67,20 +97,22 @@ class FilterBinding(RunnableBinding[str, Any]):
         return RunnableBinding.lc_id()  # so that LangChain can load a dump of it
 
 
-class ConfigurableRetriever(RunnableConfigurableFields):  # type: ignore[type-arg]
+class ConfigurableRetriever(_Wrapping, RunnableConfigurableFields):  # type: ignore[type-arg]
     """A configured filter replaces the retriever's own only on the keys that it sets to values."""
 
-    bind, with_filter = by_binding("bind"), _with_filter
-    with_retry, with_fallbacks = in_binding("with_retry"), in_binding("with_fallbacks")
+    bind, with_retry = _by_binding("bind"), _in_binding("with_retry")
 
     def _prepare(
         self, config: RunnableConfig | None = None
     ) -> tuple[Runnable[str, Any], RunnableConfig]:
         retriever: Any
         retriever, config = super()._prepare(config)
-        default: Any = self.default
-        if retriever.filter is not default.filter:
-            configured, own = parse_filter(retriever.filter), parse_filter(default.filter)
+        default, holder = (getattr(r, "search_kwargs", vars(r)) for r in (self.default, retriever))
+        if holder.get("filter") is not default.get("filter"):
+            configured, own = (
+                parse_filter(holder.get("filter")),
+                parse_filter(default.get("filter")),
+            )
             kept = [p for p in conjuncts(own) if not all(pins(configured, k) for k in keys_of(p))]
-            retriever.filter = all_of(configured, *kept)
+            holder["filter"] = all_of(configured, *kept)
         return retriever, config

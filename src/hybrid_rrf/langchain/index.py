@@ -7,13 +7,15 @@ from typing import Any, Self
 
 from langchain_core.documents import Document
 from langchain_core.embeddings import Embeddings
-from langchain_core.vectorstores import VectorStore
+from langchain_core.vectorstores import VectorStore, VectorStoreRetriever
 
 from hybrid_rrf.adapters.langchain.runnables import to_documents
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.identity import to_new_chunk, with_ids
+from hybrid_rrf.filters.syntax import as_one
 from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 from hybrid_rrf.index.hybrid_index import HybridIndex
+from hybrid_rrf.langchain.binding import Narrowing
 
 _PARENT_KEY = "doc_id"  # where ParentDocumentRetriever and MultiVectorRetriever note the parent
 
@@ -29,6 +31,22 @@ class LocalEmbeddings(Embeddings):
 
     def embed_query(self, text: str) -> list[float]:
         return list(self.local_model.queries([text])[0].tolist())
+
+
+class HybridStoreRetriever(Narrowing, VectorStoreRetriever):
+    """In LangChain's own class, a call's filter would take the place of the retriever's."""
+
+    def _get_relevant_documents(self, query: str, *, run_manager: Any, **more: Any) -> Any:
+        more = self._narrowed(more)
+        return super()._get_relevant_documents(query, run_manager=run_manager, **more)
+
+    async def _aget_relevant_documents(self, query: str, *, run_manager: Any, **more: Any) -> Any:
+        more = self._narrowed(more)
+        return await super()._aget_relevant_documents(query, run_manager=run_manager, **more)
+
+    def _narrowed(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        where = as_one([self.search_kwargs.get("filter"), arguments.get("filter")])
+        return arguments | {"filter": where}
 
 
 class HybridVectorStore(VectorStore):
@@ -68,13 +86,22 @@ class HybridVectorStore(VectorStore):
         self.index.upsert(named, **options)
         return [str(chunk.id) for chunk in named]
 
+    def as_retriever(self, **arguments: Any) -> VectorStoreRetriever:
+        """LangChain's own would drop what belongs in `search_kwargs`, such as `filter=`."""
+        fields = {n: arguments.pop(n) for n in VectorStoreRetriever.model_fields if n in arguments}
+        given = fields.get("search_kwargs", {})
+        if where := as_one([given.get("filter"), arguments.pop("filter", None)]):
+            arguments["filter"] = where
+        defaults: dict[str, Any] = {"vectorstore": self, "tags": self._get_retriever_tags()}
+        return HybridStoreRetriever(**defaults | fields | {"search_kwargs": given | arguments})
+
     def delete(self, ids: list[str] | None = None, **options: Any) -> bool:
         """Remove the chunks that have one of the ids and pass `filter=`."""
-        self.index.delete(ids, **options)
+        self.index.delete(ids, self._retriever._within(ids, options.pop("filter", None)), **options)
         return True
 
     def get_by_ids(self, ids: Sequence[str], /) -> list[Document]:
-        return to_documents(self.index.get(ids))
+        return to_documents(self.index.get(ids, self._retriever.plan.filter))
 
     def similarity_search(self, query: str, k: int = 4, **options: Any) -> list[Document]:
         return [document for document, _ in self.similarity_search_with_score(query, k, **options)]

@@ -1,8 +1,10 @@
 """A small rank-bm25 retriever, so that nothing here needs `langchain-community`."""
 
+import asyncio
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
@@ -14,10 +16,12 @@ from rank_bm25 import BM25Okapi
 from hybrid_rrf.adapters.bm25 import RankBM25Leg
 from hybrid_rrf.adapters.langchain.runnables import to_documents
 from hybrid_rrf.core.legs import Request
+from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.langchain.binding import Narrowing
 from hybrid_rrf.lexical.analysis import MARKS, Analyzer
 
 
-class RankBM25Retriever(BaseRetriever):
+class RankBM25Retriever(Narrowing, BaseRetriever):
     """Okapi BM25 over documents in memory, with hybrid-rrf's text analysis."""
 
     model_config = ConfigDict(extra="forbid")
@@ -51,5 +55,12 @@ class RankBM25Retriever(BaseRetriever):
             vectorizer.avgdl = sum(vectorizer.doc_len) / len(docs) or 1
         return cls(docs=docs, vectorizer=vectorizer, preprocess_func=analyse, **fields)
 
-    def _get_relevant_documents(self, query: str, *, run_manager: Any) -> list[Document]:
-        return to_documents(RankBM25Leg(self).search(Request(query, self.k)).chunks())
+    def _get_relevant_documents(
+        self, query: str, *, run_manager: Any, k: int | None = None, filter: Any = None
+    ) -> list[Document]:
+        request = Request(query, self.k if k is None else k, parse_filter(filter))
+        return to_documents(RankBM25Leg(self).search(request).chunks())
+
+    async def _aget_relevant_documents(self, query: str, *, run_manager: Any, **more: Any) -> Any:
+        search = partial(self._get_relevant_documents, query, **more)
+        return await asyncio.to_thread(search, run_manager=run_manager.get_sync())

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables import Runnable, RunnableConfig, RunnableSerializable, ensure_config
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.config import get_config_list, var_child_runnable_config
 from langchain_core.runnables.utils import ConfigurableFieldSpec, get_unique_config_specs
 from pydantic import ConfigDict, PrivateAttr
@@ -19,7 +19,7 @@ from hybrid_rrf.core.concurrency import holding, off_loop
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.filters.syntax import as_one, parse_filter
 from hybrid_rrf.langchain import serialization
-from hybrid_rrf.langchain.binding import ConfigurableRetriever, by_binding, in_binding
+from hybrid_rrf.langchain.binding import Narrowing
 from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
 from hybrid_rrf.utils.introspection import parameters
 
@@ -27,7 +27,7 @@ Documents = list[Document]
 _MOST_IN_A_BATCH = 16
 
 
-class HybridRRFRetriever(BaseRetriever, HybridRetriever):
+class HybridRRFRetriever(Narrowing, BaseRetriever, HybridRetriever):
     """Runs retrievers of either framework under one filter, and fuses their ranks by stable id.
 
     Args:
@@ -42,12 +42,13 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         filter: Binds every leg. A call's filter can only narrow it.
         share_filters: Whether a filter on one leg binds the others.
         require_filter: Keys, such as a tenant's, that every search must filter on.
-        recheck: Whether a BM25 leg that copies a vector store is checked against that store.
+        recheck: Check a BM25 leg against the store beside it: if it is a copy, "always", or never.
         rerank: A document compressor, a node postprocessor or a function (query, texts) -> scores.
             It ranks the best `rerank_depth` candidates, and votes with `rerank_weight`.
         id_key: A metadata key, or a function of a chunk, that gives its id.
         place_keys: The metadata keys that say where a chunk comes from.
         timeout: Seconds that the legs may take.
+        max_concurrency: How many legs run at once, as in a config. With 1, on the caller's thread.
         on_error: "raise", or "degrade" to answer from the legs that did not fail.
     """
 
@@ -68,22 +69,15 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
         """Index documents in memory, and search them lexically and semantically."""
         return cls._from_chunks(documents, embedding, settings)
 
-    def bind(self, **arguments: Any) -> Runnable[str, Documents]:
-        """With a filter alone, this is `with_filter`. A subclass's own `invoke` is passed it."""
-        narrows = "filter" in arguments and not self._overrides("invoke", "ainvoke")
-        bound = self.with_filter(arguments.pop("filter")) if narrows else self
-        return by_binding("bind")(bound, **arguments) if arguments else bound
+    with_filter, refresh = HybridRetriever.with_filter, HybridRetriever.refresh
 
-    with_config = by_binding("with_config")
-    with_listeners = by_binding("with_listeners")
-    with_alisteners = by_binding("with_alisteners")
-    with_types = by_binding("with_types")
-    with_retry, with_fallbacks = in_binding("with_retry"), in_binding("with_fallbacks")
-    configurable_alternatives = in_binding("configurable_alternatives")
-
-    def configurable_fields(self, **kwargs: Any) -> RunnableSerializable[str, Documents]:
-        super().configurable_fields(**kwargs)  # checks the names
-        return ConfigurableRetriever(default=self, fields=kwargs)
+    def bind(self, **arguments: Any) -> Any:
+        """`k` and `filter` give a copy. A subclass's own `invoke` is passed them instead."""
+        if arguments.keys() - {"k", "filter"} or self._overrides("invoke", "ainvoke"):
+            return super().bind(**arguments)
+        bound = self.with_filter(arguments.get("filter"))
+        bound.k = self.k if arguments.get("k") is None else arguments["k"]
+        return bound
 
     def invoke(self, input: str, config: RunnableConfig | None = None, **kwargs: Any) -> Documents:
         call, arguments = self._for_call(kwargs, SEARCH)
@@ -126,12 +120,13 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
 
     @property
     def lc_attributes(self) -> dict[str, Any]:
-        return serialization.dump_arguments(self.retrievers, self.plan, self.rerank)
+        return serialization.dump_arguments(vars(self)["retrievers"], self.plan, self.rerank)
 
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, k: int | None = None, filter: Any = None
     ) -> Documents:
-        plan = self.plan
+        plan, config = self.plan, var_child_runnable_config.get() or {}
+        plan.options.max_concurrency = self.max_concurrency or config.get("max_concurrency")
 
         def observe(name: str, leg: Leg, request: Request) -> Ranking:
             if not run_manager.handlers:
@@ -178,8 +173,8 @@ class HybridRRFRetriever(BaseRetriever, HybridRetriever):
             batch._adapted = AdaptedLegs()
         # If nothing waits, a second thread would only fight for the GIL, unless scans are long.
         waits = plan.reranks or any(leg.may_wait for leg in legs.values())
-        threads = 2 if any(leg.scans_long for leg in legs.values()) else 1
-        limit = RunnableConfig(max_concurrency=_MOST_IN_A_BATCH if waits else threads)
+        threads = _MOST_IN_A_BATCH if waits else 1 + any(leg.scans_long for leg in legs.values())
+        limit = RunnableConfig(max_concurrency=self.max_concurrency or threads)
         return batch, [limit | one for one in get_config_list(config, len(queries))]
 
     def _held(self, documents: Documents) -> Documents:

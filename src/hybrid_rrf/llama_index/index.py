@@ -11,7 +11,6 @@ from llama_index.core.bridge.pydantic import PrivateAttr
 from llama_index.core.schema import BaseNode, Document, QueryBundle, TextNode
 from llama_index.core.vector_stores.types import (
     BasePydanticVectorStore,
-    MetadataFilters,
     VectorStoreQuery,
     VectorStoreQueryResult,
 )
@@ -19,12 +18,14 @@ from llama_index.core.vector_stores.types import (
 from hybrid_rrf.adapters.llama_index.nodes import stored_node, to_node
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.concurrency import off_loop
-from hybrid_rrf.core.plan import Plan
-from hybrid_rrf.filters.syntax import parse_filter
+from hybrid_rrf.core.plan import Plan, check_required
+from hybrid_rrf.errors import StoreError
+from hybrid_rrf.filters.syntax import as_one, parse_filter
 from hybrid_rrf.filters.tree import all_of
 from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.legs import SemanticLeg
+from hybrid_rrf.index.stores.memory.store import MemoryStore
 from hybrid_rrf.retriever import HybridRetriever
 from hybrid_rrf.utils.arrays import as_vector, unit
 
@@ -81,27 +82,36 @@ class HybridVectorStore(BasePydanticVectorStore):
         self._index.upsert(nodes, progress=False, **known)
         return [node.node_id for node in nodes]
 
-    def delete(self, ref_doc_id: str, **_: Any) -> None:
+    def delete(self, ref_doc_id: str, **options: Any) -> None:
         """Remove a document's nodes, and the document itself if it was stored whole."""
-        self._index.delete(filter={"ref_doc_id": ref_doc_id})
-        self._index.delete([ref_doc_id], {"ref_doc_id": {"$exists": False}})
+        given = options.pop("filters", None)
+        self.delete_nodes(None, as_one([given, {"ref_doc_id": ref_doc_id}]), **options)
+        self.delete_nodes([ref_doc_id], as_one([given, {"ref_doc_id": {"$exists": False}}]))
 
     def delete_nodes(
-        self, node_ids: list[str] | None = None, filters: MetadataFilters | None = None, **_: Any
+        self, node_ids: list[str] | None = None, filters: Any = None, **unknown: Any
     ) -> None:
-        self._index.delete(node_ids, filters)
+        _refuse(unknown)
+        self._index.delete(node_ids, self._retriever._within(node_ids, filters))
 
     def clear(self) -> None:
-        self._index.delete(str(chunk.id) for chunk in self._index)
+        self.delete_nodes([node.node_id for node in self.get_nodes()])
 
-    def get_nodes(
-        self, node_ids: list[str] | None = None, filters: MetadataFilters | None = None
-    ) -> list[BaseNode]:
-        return list(map(stored_node, self._index.get(node_ids, filters)))
+    def get_nodes(self, node_ids: list[str] | None = None, filters: Any = None) -> list[BaseNode]:
+        where = all_of(self._retriever.plan.filter, parse_filter(filters))
+        check_required(self._retriever.require_filter if node_ids is None else (), where)
+        return list(map(stored_node, self._index.get(node_ids, where)))
+
+    def persist(self, persist_path: str, fs: Any = None) -> None:
+        """Every write is already stored, unless the index is in memory."""
+        if type(self._index._store) is MemoryStore:
+            raise StoreError(
+                "This HybridIndex is in memory, so persist() cannot save its chunks. Give it a "
+                'folder, or copy it to one: index.copy_to(HybridIndex("folder")).'
+            )
 
     def query(self, query: VectorStoreQuery, **unknown: Any) -> VectorStoreQueryResult:
-        if unknown:  # they may be meant to restrict the search
-            raise TypeError(f"Unknown vector_store_kwargs {sorted(unknown)}. Use filters=.")
+        _refuse(unknown)
         documents = {"ref_doc_id": {"$in": query.doc_ids}} if query.doc_ids else None
         where = all_of(parse_filter(query.filters), parse_filter(documents))
         text = query.query_str or ""
@@ -118,8 +128,8 @@ class HybridVectorStore(BasePydanticVectorStore):
     async def async_add(self, nodes: Sequence[BaseNode], **options: Any) -> list[str]:
         return await asyncio.to_thread(self.add, nodes, **options)
 
-    async def adelete(self, ref_doc_id: str, **_: Any) -> None:
-        await asyncio.to_thread(self.delete, ref_doc_id)
+    async def adelete(self, ref_doc_id: str, **options: Any) -> None:
+        await asyncio.to_thread(self.delete, ref_doc_id, **options)
 
     async def aquery(self, query: VectorStoreQuery, **unknown: Any) -> VectorStoreQueryResult:
         async with self._retriever._turn():
@@ -147,3 +157,8 @@ class HybridVectorStore(BasePydanticVectorStore):
         cosine = ours @ theirs if len(ours) == len(theirs) else 0
         self._knows_model = bool(cosine >= _SAME_MODEL)
         return given if cosine >= _RELATED else list(ours.tolist())
+
+
+def _refuse(unknown: dict[str, Any]) -> None:
+    if unknown:  # they may be meant as a restriction
+        raise TypeError(f"Unknown vector_store_kwargs {sorted(unknown)}. Use filters=.")

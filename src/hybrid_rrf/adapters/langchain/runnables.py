@@ -19,12 +19,15 @@ from langchain_core.runnables.configurable import DynamicRunnable
 
 from hybrid_rrf.adapters.depth import ranking_of
 from hybrid_rrf.adapters.known import ASYNC_SEARCH, SEARCH, Kind, kind_of, wrapped_in
+from hybrid_rrf.adapters.restrictions import FILTER_NAMES, FilteredLeg, RewrittenLeg, read_arguments
 from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import called_from_async, off_loop, wait_for
 from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
+from hybrid_rrf.core.plan import written_filter
 from hybrid_rrf.core.results import AnnotatedMetadata
 from hybrid_rrf.errors import FilterError
+from hybrid_rrf.filters.syntax import as_one, parse_filter
 from hybrid_rrf.utils.introspection import altered, definer, parameters
 
 
@@ -35,6 +38,7 @@ class LangChainLeg(RetrieverLeg):
         super().__init__(retriever, adapt)
         declares_k, self.bound = "k" in parameters(retriever, SEARCH), bound
         self.takes_count = declares_k or "k" in bound
+        self.rewritten = self._rewritten if self.kind is Kind.SELF_QUERY else None
         self._has_async = _has_async_code(retriever)
         self._has_async &= not declares_k or "k" in parameters(retriever, ASYNC_SEARCH)
 
@@ -44,6 +48,12 @@ class LangChainLeg(RetrieverLeg):
             with suppress(NotImplementedError):
                 return ranking_of(wait_for(retriever.ainvoke(request.query, **arguments)))
         return ranking_of(retriever.invoke(request.query, **arguments))
+
+    def _rewritten(self, query: str) -> Leg:
+        own = self.retriever
+        query, given = own._prepare_query(query, own.query_constructor.invoke({"query": query}))
+        written = own.vectorstore.as_retriever(search_type=own.search_type, search_kwargs=given)
+        return RewrittenLeg(self, self.adapt(written), query)
 
     def stand_in(self, part: Any, request: Request, answers: list[Ranking]) -> Any:
         return _StandIn(self, part, request, answers)
@@ -99,14 +109,17 @@ class BoundLeg(Leg):
         return [self._default_leg if is_default else self._leg_for(retriever, arguments)]
 
     def _leg_for(self, retriever: Any, arguments: dict[str, Any]) -> Leg:
-        kind = kind_of(retriever)
+        kind, asked = kind_of(retriever), arguments.keys() - {"k"}
         if arguments and kind is Kind.VECTOR_STORE:
-            retriever = altered(retriever, search_kwargs=retriever.search_kwargs | arguments)
-        elif arguments and kind is Kind.HYBRID and arguments.keys() <= {"k", "filter"}:
-            retriever = retriever.with_filter(arguments.get("filter"))
-        elif arguments and not (kind is Kind.BM25 and arguments.keys() == {"k"}):
-            return LangChainLeg(retriever, self._adapt, **arguments)
-        return self._adapt(retriever)
+            merged = _merged(retriever.search_kwargs, arguments)
+            return self._adapt(altered(retriever, search_kwargs=merged))
+        if not arguments or (kind in (Kind.HYBRID, Kind.BM25) and asked <= {"filter"}):
+            leg, where = self._adapt(retriever), parse_filter(arguments.get("filter"))
+        else:  # LangChain drops an argument that a retriever does not declare, so we apply it
+            leg = LangChainLeg(retriever, self._adapt, **arguments)
+            dropped = {name: arguments[name] for name in asked - {*parameters(retriever, SEARCH)}}
+            where = written_filter(read_arguments(dropped))
+        return FilteredLeg(leg, where) if where else leg
 
 
 def is_bound(runnable: Any) -> bool:
@@ -152,9 +165,15 @@ def _unwrap(runnable: Any, config: RunnableConfig) -> tuple[Any, dict[str, Any],
         if isinstance(runnable, DynamicRunnable):
             runnable, config = runnable.prepare(config)
         else:
-            arguments, config = runnable.kwargs | arguments, merge_configs(runnable.config, config)
-            runnable = runnable.bound
+            arguments = _merged(runnable.kwargs, arguments)
+            runnable, config = runnable.bound, merge_configs(runnable.config, config)
     return runnable, arguments, config
+
+
+def _merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Arguments as LangChain merges them, except that a later filter narrows an earlier one."""
+    both = [n for n in FILTER_NAMES if earlier.get(n) and later.get(n, earlier[n]) != earlier[n]]
+    return earlier | later | {name: as_one([earlier[name], later[name]]) for name in both}
 
 
 def _has_async_code(runnable: Any) -> bool:

@@ -17,7 +17,7 @@ from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg
 from hybrid_rrf.adapters.vector import BackendLeg, StoreRetrieverLeg, VectorSearch
 from hybrid_rrf.backends.protocol import Assisting
 from hybrid_rrf.backends.registry import backend_for_leg
-from hybrid_rrf.backends.search import Diversity
+from hybrid_rrf.backends.search import Diversity, ListedStoreLeg
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.concurrency import called_from_async, once, wait_for
 from hybrid_rrf.core.legs import Leg, Ranking, Request, widen
@@ -89,8 +89,19 @@ class StoreLeg(StoreRetrieverLeg):
         return self.search_with(altered(self.retriever, search_kwargs=arguments), request)
 
 
-class ParentLeg(RetrieverLeg):
+class ParentLeg(RetrieverLeg, ListedStoreLeg):
     """Asks for more children until they have enough parents, since many share one."""
+
+    def __init__(self, retriever: Any, adapt: Adapt) -> None:
+        super().__init__(retriever, adapt)
+        self.store = retriever.docstore  # which a BM25 leg of parents copies
+
+    def get(self, ids: Sequence[str]) -> Iterable[Chunk]:
+        parents = zip(ids, self.store.mget(ids), strict=True)
+        return [replace(to_chunk(parent), id=key) for key, parent in parents if parent]
+
+    def listing(self) -> Iterable[Chunk]:
+        return (parent for key in self.store.yield_keys() for parent in self.get([key]))
 
     def search(self, request: Request) -> Ranking:
         retriever, where = self.retriever, request.filter

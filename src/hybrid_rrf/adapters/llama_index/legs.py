@@ -17,7 +17,7 @@ from hybrid_rrf.adapters.bm25 import LlamaBM25Leg
 from hybrid_rrf.adapters.depth import ranking_of
 from hybrid_rrf.adapters.known import Kind, kind_of
 from hybrid_rrf.adapters.llama_index.nodes import stored_node
-from hybrid_rrf.adapters.restrictions import read_filter
+from hybrid_rrf.adapters.restrictions import RewrittenLeg, read_filter
 from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg
 from hybrid_rrf.adapters.vector import BackendLeg, StoreRetrieverLeg, VectorSearch
 from hybrid_rrf.backends.protocol import Assisting
@@ -46,6 +46,7 @@ class LlamaIndexLeg(RetrieverLeg):
 
     def __init__(self, retriever: Any, adapt: Adapt) -> None:
         super().__init__(retriever, adapt)
+        self.rewritten = self._rewritten if self.kind is Kind.SELF_QUERY else None
         # The inherited async methods block the loop, so those retrievers run on our thread.
         store = getattr(retriever, "_vector_store", None)
         self._has_async = definer(retriever, "_aretrieve") is not BaseRetriever
@@ -53,6 +54,11 @@ class LlamaIndexLeg(RetrieverLeg):
 
     def stand_in(self, part: Any, request: Request, answers: list[Ranking]) -> Any:
         return _StandIn(self.leg_of(part), request, answers)
+
+    def _rewritten(self, query: str) -> Leg:
+        spec = self.retriever.generate_retrieval_spec(QueryBundle(query))
+        retriever, bundle = self.retriever._build_retriever_from_spec(spec)
+        return RewrittenLeg(self, self.adapt(retriever), bundle.query_str)
 
     def ask(self, retriever: Any, request: Request, count: int | None) -> Ranking:
         bundle = once((self, request.query), lambda: self.bundle_for(request))
@@ -109,14 +115,25 @@ class StoreLeg(LlamaIndexLeg, StoreRetrieverLeg):
             else MetadataFilter(key=key, value=values[0])
             for key, values in plain_equalities(request.filter)
         ]
+        sent = Ranking.of([])
         if plain and (own is None or own.condition in (None, "and")):
             filters = MetadataFilters(filters=[*(own.filters if own else ()), *plain])
-            # A store may refuse filters, or find nothing because it does not look into lists.
-            with suppress(ValueError, NotImplementedError):
-                ranking = self.search_with(altered(self.retriever, _filters=filters), request)
-                if ranking.ids:
-                    return ranking
-        return super().search(request)
+            with suppress(ValueError, NotImplementedError):  # a store may refuse filters
+                sent = self.search_with(altered(self.retriever, _filters=filters), request)
+        if sent.ids and getattr(self.store, "flat_metadata", False):
+            return sent
+        # A store that holds lists may not look into them, so it is also searched with no filter.
+        # If it gave enough hits, that search is not widened.
+        is_full = len(sent.ids) >= request.depth
+        unsent = super().search(replace(request, filter=None) if is_full else request)
+        kept = unsent.passing(request.filter)
+        if sent.ids and set(kept.ids) <= set(sent.ids):
+            return sent
+        rest = sent.those(id_ not in kept.ids for id_ in sent.ids)  # which lie further away
+        scores = kept.scores and [*kept.scores, *(rest.scores or ())]
+        return replace(
+            kept, ids=[*kept.ids, *rest.ids], hits=[*kept.hits, *rest.hits], scores=scores
+        )
 
     def bundle_for(self, request: Request) -> QueryBundle:
         bundle, retriever = super().bundle_for(request), self.retriever

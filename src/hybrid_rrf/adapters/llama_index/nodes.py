@@ -8,9 +8,16 @@ from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle, TextNo
 
 from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk, revised_node
 from hybrid_rrf.core.nodes import live_object
-from hybrid_rrf.core.results import NOTICE, Hit
+from hybrid_rrf.core.results import NOTICE, AnnotatedMetadata, Hit
 
 _HIDDEN_FROM_MODEL = [key for key in ANNOTATION_KEYS if key != "rrf_notice"]
+
+
+class _NodeMetadata(AnnotatedMetadata):
+    """LlamaIndex tells nodes apart by `str(metadata)`, and the annotation differs by query."""
+
+    def __str__(self) -> str:
+        return str({key: value for key, value in self.items() if key not in ANNOTATION_KEYS})
 
 
 def stored_node(chunk: Chunk) -> Any:
@@ -40,6 +47,7 @@ def _node_class(python_name: str | None, stored_name: str | None) -> Any:
 def to_node(hit: Hit) -> NodeWithScore:
     """A node of its original class. The model sees the notice alone, and embeddings nothing."""
     node = stored_node(hit)
+    vars(node)["metadata"] = _NodeMetadata(node.metadata)  # pydantic would make it a plain dict
     for excluded, keys in (
         (node.excluded_llm_metadata_keys, _HIDDEN_FROM_MODEL),
         (node.excluded_embed_metadata_keys, ANNOTATION_KEYS),
