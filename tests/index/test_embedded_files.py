@@ -232,3 +232,17 @@ def test_a_zeroed_block_in_a_released_index_is_an_error(released):
     (released / DATABASE).write_bytes(whole[:start] + bytes(512) + whole[start + 512 :])
     with pytest.raises(StoreError, match="damaged"):
         len(HybridIndex(released, None))
+
+
+@pytest.mark.parametrize("commit", ["95ec2b6", "242b568"])
+def test_writing_a_released_indexs_chunks_again_adds_no_duplicates(commit, tmp_path):
+    recipe = runpy.run_path(RELEASED / "make.py")
+    folder = shutil.copytree(RELEASED / f"{commit}-derived", tmp_path / "released")
+    index, chunks = HybridIndex(folder, recipe["hashed"]), recipe["without_ids"]()
+    before = {chunk.id: chunk.metadata for chunk in index}
+    assert len(before) == len(chunks)
+    written = index.upsert(chunks)
+    assert sorted(chunk.id for chunk in index) == sorted(written)
+    if commit == "242b568":
+        renamed = [metadata for id_, metadata in before.items() if id_ not in written]
+        assert renamed == [chunk["metadata"] for chunk in chunks[4:8]]

@@ -30,6 +30,16 @@ def fill(index):
     index.delete(["8", "secret"])
 
 
+def without_ids():
+    """Chunks whose ids are derived: with a source and without, repeated, and with owners."""
+    rows = [{}, {}, {"groups": ["all"]}, {"topic": "pumps"}]
+    rows += [{"republic": name} for name in "abc"] + [{"publication": "a", "roles": ["b"]}]
+    rows += [{"source": "faq.md", "tenant": name, "republic": "a"} for name in "aab"]
+    return [{"text": "Refunds take five days.", "metadata": row} for row in rows]
+
+
 if __name__ == "__main__":
     with HybridIndex(Path(__file__).with_name(sys.argv[1]), hashed, k1=1.5) as written:
         fill(written)
+    with HybridIndex(Path(__file__).with_name(f"{sys.argv[1]}-derived"), hashed) as written:
+        written.upsert(without_ids())
