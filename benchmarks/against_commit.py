@@ -5,6 +5,7 @@ Each runs in a process of its own, and only through the names in the manual.
 
 import argparse
 import asyncio
+import copy
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -61,6 +62,8 @@ def on_users_stores(corpus, folder):
 
     bm25, chroma = systems.langchain_legs(corpus)
     faiss, _ = langchain_faiss(corpus, folder)
+    unnamed = [document.model_copy(update={"id": None}) for document in bm25.docs]
+    bare = bm25.model_copy(update={"docs": unnamed, "vectorizer": copy.copy(bm25.vectorizer)})
     instant, llama_instant = instant_legs(corpus)
     timers = {
         "two instant legs, LangChain": each(HybridRRFRetriever(instant).invoke),
@@ -71,6 +74,8 @@ def on_users_stores(corpus, folder):
     for name, retriever in {
         "wrapper on Chroma": HybridRRFRetriever([bm25, chroma]),
         "wrapper on FAISS": HybridRRFRetriever([bm25, faiss.as_retriever()]),
+        "wrapper on Chroma, no ids": HybridRRFRetriever([bare, chroma]),
+        "wrapper on FAISS, no ids": HybridRRFRetriever([bare, faiss.as_retriever()]),
         "`from_vector_store` on Chroma": HybridRRFRetriever.from_vector_store(chroma.vectorstore),
         "`from_vector_store` on FAISS": HybridRRFRetriever.from_vector_store(faiss),
     }.items():
