@@ -33,7 +33,6 @@ MOST_WAITING, MOST_COMPUTING = 64, 8
 _LONGEST_TURN = 2  # seconds
 _turns = WeakValueDictionary[Hashable, Semaphore]()
 _has_turn = ContextVar("within an async search", default=False)
-_OUR_LEGS = IndexLeg, FilteredLeg
 _read_options = attrgetter(*OPTION_NAMES)
 
 
@@ -60,11 +59,13 @@ class AdaptedLegs:
 def _get_retrievers(retriever: "HybridRetriever") -> Any:
     """Our own legs go out with the filters, so that a retriever built on them is as safe."""
     given, required = vars(retriever)["retrievers"], retriever.require_filter
-    ours = isinstance(given, Mapping) and any(isinstance(r, _OUR_LEGS) for r in given.values())
-    if not (ours and ((where := retriever.plan.filter) or required)):
+    legs = list(given.items() if isinstance(given, Mapping) else enumerate(given))
+    are_ours = any(isinstance(leg, IndexLeg | FilteredLeg) for _, leg in legs)
+    if not (are_ours and ((where := retriever.plan.filter) or required)):
         return given
-    legs = {n: FilteredLeg(r, where, required) for n, r in given.items() if isinstance(r, Leg)}
-    return MappingProxyType({**given, **legs})  # an edit to a copy would be lost
+    kept = {n: FilteredLeg(r, where, required) if isinstance(r, Leg) else r for n, r in legs}
+    # These cannot be edited, since an edit to a copy would be lost.
+    return MappingProxyType(kept) if isinstance(given, Mapping) else tuple(kept.values())
 
 
 def _set_retrievers(retriever: "HybridRetriever", given: Any) -> None:

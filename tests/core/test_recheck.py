@@ -12,7 +12,7 @@ from langchain_classic.retrievers.document_compressors import DocumentCompressor
 from langchain_community.retrievers import BM25Retriever as CommunityBM25
 from langchain_community.vectorstores.utils import filter_complex_metadata
 from langchain_core.documents import Document
-from langchain_core.runnables import RunnableLambda
+from langchain_core.runnables import ConfigurableField, RunnableLambda
 from langchain_core.stores import InMemoryStore
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_text_splitters import CharacterTextSplitter
@@ -82,10 +82,42 @@ def test_a_bm25_that_may_be_a_copy_is_an_error_that_asks(store):
     )
 
 
-def test_another_corpus_is_left_alone_even_under_the_same_ids():
-    others = [Document(f"fan {d.id}", id=d.id) for d in PAGES[:3]] + [Document("fan")]
-    store = InMemoryVectorStore.from_documents(others, WordEmbeddings())
+def test_another_corpus_is_left_alone():
+    store = InMemoryVectorStore.from_texts(["fan", "belt"], WordEmbeddings())
     assert set(ids(over(store).search("pump", 30))) > set(ids(PAGES))
+
+
+def test_a_store_that_is_filled_later_is_the_record_from_then_on():
+    retriever = over(store := InMemoryVectorStore(WordEmbeddings()))
+    assert len(retriever.invoke("pump")) == 20
+    store.add_documents([Document(f"{d.page_content}, revised", id=d.id) for d in PAGES[1:]])
+    assert sorted(texts(retriever.invoke("pump"))) == sorted(
+        f"{t}, revised" for t in texts(PAGES[1:])
+    )
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_copy_is_known_by_text_if_the_store_has_other_ids_and_metadata(named):
+    mine = [
+        Document(d.page_content, id=d.id if named else None, metadata={"tags": ["x", "y"]})
+        for d in PAGES
+    ]
+    store = InMemoryVectorStore(WordEmbeddings())
+    store.delete(store.add_texts(texts(PAGES), [{"tags": "x, y"}] * 20)[:1])
+    retriever = HybridRRFRetriever(
+        [RankBM25Retriever.from_documents(mine), store.as_retriever()], k=40
+    )
+    found = retriever.invoke("pump")
+    assert sorted(texts(found)) == sorted(texts(PAGES[1:]))
+    assert {len(d.metadata["rrf_legs"]) for d in found} == {2}
+
+
+def test_a_deleted_node_is_not_kept_alive_by_an_equal_one():
+    index = VectorStoreIndex(nodes := nodes_of([BARE[0], *BARE]), embed_model=WordEmbedding())
+    legs = [BM25Retriever.from_defaults(nodes=nodes), index.as_retriever()]
+    index.delete_nodes([nodes[0].node_id], delete_from_docstore=True)
+    found = HybridRRFRetriever(legs).invoke("part0")
+    assert [d.id for d in found if "part0" in d.page_content] == [nodes[1].node_id]
 
 
 def test_the_children_in_a_store_say_nothing_about_their_parents():
@@ -154,6 +186,25 @@ def test_a_copy_without_ids_is_checked_by_text(kind, bm25):
     assert texts(retriever.invoke("part8"))[0] == "pump part8"
 
 
+@pytest.mark.parametrize("options", [{}, {"timeout": 30}, {"on_error": "degrade"}])
+def test_a_store_that_must_be_searched_is_searched_only_for_returned_hits(options):
+    class Counted(OwnSearch):
+        searches = 0
+
+        def similarity_search(self, query, k=4):
+            self.searches += 1
+            return super().similarity_search(query, k)
+
+    documents = [Document(f"pump part{n} side{n}") for n in range(1000)]
+    store = Counted.from_documents(documents, WordEmbeddings())
+    legs = [RankBM25Retriever.from_documents(documents), store.as_retriever()]
+    retriever = HybridRRFRetriever(legs, k=4, **options)
+    retriever.invoke("pump")
+    store.searches = 0
+    assert len(retriever.invoke("pump")) == len(retriever.search("pump")) == 4
+    assert store.searches <= 2 * (1 + 4)
+
+
 def test_a_deleted_chunk_is_not_kept_alive_by_another_tenants_equal_text():
     documents = [*BARE, Document(BARE[0].page_content, metadata={"tenant": "b"})]
     store = InMemoryVectorStore(WordEmbeddings())
@@ -186,6 +237,10 @@ SHAPES = {
     "vectors | f": lambda bm25, vectors: [bm25, vectors | list],
     "ensemble": lambda *legs: [EnsembleRetriever(retrievers=list(legs))],
     "compressed ensemble": lambda *legs: [compressed(EnsembleRetriever(retrievers=list(legs)))],
+    "compressed, configurable": lambda bm25, vectors: [
+        compressed(bm25.configurable_fields(k=ConfigurableField("k"))),
+        vectors,
+    ],
     "inner hybrid": lambda bm25, vectors: [HybridRRFRetriever([bm25, ELSEWHERE]), vectors],
 }
 
@@ -240,7 +295,9 @@ def test_a_list_that_the_store_never_had_counts(named):
     def documents():
         return [
             Document(
-                d.page_content, id=d.id if named else None, metadata={"n": n, "groups": [n % 2]}
+                d.page_content,
+                id=d.id if named else None,
+                metadata={"n": n, "groups": [n % 2] if n > 1 else n},
             )
             for n, d in enumerate(PAGES)
         ]

@@ -81,6 +81,8 @@ def test_carried_filters_follow_the_retriever_and_do_not_bind_itself(index):
     assert found(
         HybridRRFRetriever([*shared.retrievers.values(), bm25()], k=30).invoke("pump")
     ) == passing(A)
+    listed = HybridRRFRetriever(list(index.legs.values()), filter=A)
+    assert found(HybridRRFRetriever(listed.retrievers, k=30).invoke("pump")) == passing(A)
     shared.filter = B
     assert found(shared.invoke("pump")) == passing(B)
     assert found(HybridRRFRetriever(shared.retrievers, k=30).invoke("pump")) == passing(B)
@@ -187,6 +189,14 @@ def test_a_filter_that_is_bound_to_a_leg_binds_that_leg_too(kind, shares):
     for bound in (leg.bind(filter=A), EnsembleRetriever(retrievers=[leg]).bind(filter=A)):
         hits = HybridRRFRetriever([bound], k=30, share_filters=shares).invoke("pump")
         assert [d.metadata["team"] for d in hits] == ["a"] * 12
+
+
+def test_a_bound_filter_adds_to_the_one_in_search_kwargs():
+    store = FAISS.from_documents(DOCUMENTS, WordEmbeddings())
+    leg = store.as_retriever(search_kwargs={"filter": A})
+    assert found(HybridRRFRetriever([bm25(), leg.bind(filter=X)]).invoke("pump")) == passing(A, X)
+    with pytest.raises(FilterError, match="two filters that we cannot join"):
+        HybridRRFRetriever([bm25(), leg.bind(filter=lambda metadata: True)])
 
 
 def test_a_bound_retriever_goes_where_a_retriever_does(index):

@@ -168,7 +168,9 @@ def faq(text="Refunds take five days.", **metadata):
     return {"text": text, "metadata": {"source": "faq.md", **metadata}}
 
 
-@pytest.mark.parametrize("key", ["client_id", "projectId", "Shop ID", "team_uuid"])
+@pytest.mark.parametrize(
+    "key", ["client_id", "projectId", "Shop ID", "team_uuid", "clientid", "id_shop"]
+)
 @pytest.mark.parametrize("text", ["Refunds take five days.", "Refunds take a week."])
 def test_replace_sources_does_not_cross_an_identifier(index, key, text):
     index.upsert([faq(**{key: "a"})])
@@ -190,7 +192,19 @@ def test_a_reload_does_not_remove_another_owners_file_beside_it():
 
 @pytest.mark.parametrize(
     "key",
-    ["id", "_id", "doc_id", "ref_doc_id", "element_id", "chunkId", "run_id", "revision_id", "grid"],
+    [
+        "id",
+        "_id",
+        "doc_id",
+        "ref_doc_id",
+        "element_id",
+        "chunkId",
+        "run_id",
+        "revision_id",
+        "grid",
+        "chunkid",
+        "slide_id",
+    ],
 )
 def test_the_ids_of_loaders_chunks_runs_and_revisions_may_change(index, key):
     for value in "ab":
@@ -211,7 +225,9 @@ def test_a_key_that_merely_contains_a_permission_word_tells_chunks_apart(index, 
     assert len(index) == 2
 
 
-@pytest.mark.parametrize("key", ["groups", "ACLs", "isPublic", "allowed_users", "usergroups"])
+@pytest.mark.parametrize(
+    "key", ["groups", "ACLs", "isPublic", "allowed_users", "ldapgroups", "accesspolicy", "aclread"]
+)
 def test_narrowing_a_permission_keeps_the_id(key):
     first, second = (assign_ids([{"text": "t", "metadata": {key: v}}])[0] for v in ("all", "me"))
     assert first["id"] == second["id"]

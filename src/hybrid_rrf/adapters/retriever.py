@@ -128,12 +128,12 @@ class RetrieverLeg(Leg):
 
     def _rechecking(self, part: Any, request: Request, answers: list[Ranking]) -> Any:
         """A copy that keeps its own counts, but whose BM25 hits are checked against the stores."""
-        kind = kind_of(part)
-        if not (request.recheck and kind) or is_a(part, *known.CONFIGURABLE):
-            return part
-        if kind in (Kind.BM25, Kind.HYBRID) and part is not self.retriever:
-            count = getattr(part, "k", None) or part.similarity_top_k
+        default = part.default if is_a(part, *known.CONFIGURABLE) else part
+        if request.recheck and kind_of(default) in (Kind.BM25, Kind.HYBRID):
+            count = getattr(default, "k", None) or default.similarity_top_k
             return self.stand_in(part, replace(request, depth=count, filter=None), answers)
+        if not (request.recheck and kind_of(part)) or default is not part:
+            return part
         return known.rebuilt(part, lambda inner: self._rechecking(inner, request, answers))
 
     def _is_asked_once(self) -> bool:

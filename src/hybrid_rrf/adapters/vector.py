@@ -30,7 +30,7 @@ class VectorSearch(NamedTuple):
 class StoreRetrieverLeg(RetrieverLeg, legs.VectorStoreLeg):
     """A vector store retriever that its framework runs."""
 
-    embedded_keys, is_listed = (), False
+    embedded_keys = ()
 
     def with_texts(self, texts: Collection[str]) -> Iterator[Chunk]:
         """Each text that has not yet come up is searched for, past the retriever's own filter."""

@@ -123,9 +123,7 @@ def admitted(store: Any, backend: Backend, chunks: Sequence[Chunk]) -> list[bool
 class ListedStoreLeg(VectorStoreLeg):
     """A leg over a store that can be read whole, so that a chunk is found by its text."""
 
-    def listing(self) -> Iterable[Chunk]:
-        """Every chunk."""
-        return self.scan(None) or ()
+    is_listed = True
 
     def with_texts(self, texts: Collection[str]) -> Iterable[Chunk]:
         return with_texts(self.store, texts, self.get, self.listing)

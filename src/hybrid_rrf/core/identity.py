@@ -25,11 +25,12 @@ _VOLATILE = re.compile(
     r"|(file_|date_?|last_?)*(modified|accessed|updated|processed)(_?(date|time|at))?|lastmod"
     r"|(loaded|fetched|crawled|indexed|ingested)_?at"
 )
-# One word of a key. People also run words together, as in "usergroups" or "ispublic".
+# One word of a key. People also run words together, as in "ldapgroups" or "ispublic".
 _PERMISSION = re.compile(
-    r"(is|has|can|user|read|write|work|sub|security|dis|in|un|non)*"
-    r"(group|role|acl|access|permi(ssion|tted)|allow|deny|visib(le|ility)|public|private|shared)"
-    r"(s|ed|ly|ible|id|name|list|level|control|user|group|role|team|with|by|to|only)*"
+    r".*(groups|roles|acls?|permissions?)|(acl|permission)(?!e).*"
+    r"|(is|has|can|user|member|read|write|work|sub|security|auth|ldap|ad|app|dis|in|un|non)*"
+    r"(group|role|access|permit(ted)?|allow|deny|visib(le|ility)|public|private|shared)"
+    r"(s|ed|ly|ible|id|name|list|set|level|type|policy|control|user|group|team|with|by|to|only)*"
 )
 # The documents and nodes that got their ids from `assign_ids`, by their identities.
 _assigned = WeakValueDictionary[int, Any]()

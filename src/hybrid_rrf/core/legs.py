@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.filters.tree import Filter, passes
+from hybrid_rrf.filters.tree import NOTHING, Filter, passes
 from hybrid_rrf.utils.arrays import Array, as_vector
 
 _WIDENING = 4
@@ -31,12 +31,11 @@ class Request:
     recheck: Any = None  # the `Recheck` for a BM25 retriever that is deep inside the leg
 
     @property
-    def is_blank(self) -> bool:
-        """Whether there is nothing to search for. Hosted models refuse such a query."""
-        given = (
-            getattr(self.bundle, name, None) for name in ("embedding", "custom_embedding_strs")
-        )
-        return not self.query.strip() and all(value is None for value in given)
+    def finds_nothing(self) -> bool:
+        """Whether no chunk can pass, or the query is blank, which hosted models refuse."""
+        stand_ins = (getattr(self.bundle, n, None) for n in ("embedding", "custom_embedding_strs"))
+        is_blank = not self.query.strip() and all(value is None for value in stand_ins)
+        return is_blank or self.filter == NOTHING
 
     def vector(self, embed: Callable[[str], Any]) -> Array:
         """The vector to search for: the caller's, or the mean for the texts that stand for it."""
@@ -223,11 +222,15 @@ class VectorStoreLeg(Leg):
     """A leg over a store, of which a BM25 leg may hold a stale copy."""
 
     store: Any
-    is_listed = True  # whether it can be read whole; if not, each text takes a search
+    is_listed = False  # whether it has a `listing`; if not, finding a text takes a search
 
     def get(self, ids: Sequence[str]) -> Iterable[Chunk]:
         """The chunks that the store has now under these ids."""
         raise NotImplementedError
+
+    def listing(self) -> Iterable[Chunk]:
+        """Every chunk."""
+        return self.scan(None) or ()
 
     def with_texts(self, texts: Collection[str]) -> Iterable[Chunk]:
         """At least the chunks that the store has now with these texts."""

@@ -20,7 +20,7 @@ from hybrid_rrf.core.recheck import STALE, BM25Leg, Recheck
 from hybrid_rrf.core.results import Hit, SearchResult, annotate
 from hybrid_rrf.core.settings import MAX_DEPTH, RERANK, check_count
 from hybrid_rrf.errors import FilterError, leg_failure
-from hybrid_rrf.filters.tree import NOTHING, passes, verdict
+from hybrid_rrf.filters.tree import passes, verdict
 
 # How a framework's class calls a leg, so that the call shows in that framework's traces.
 Observer = Callable[[str, Leg, Request], Ranking]
@@ -49,11 +49,9 @@ def search(
     query, k = checked_query(query), plan.settings.k if k is None else k
     check_count("k", k)
     timeout, degrades = plan.options.timeout, plan.options.on_error == "degrade"
-    if writers := {n: (leg.rewritten, leg) for n, leg in plan.legs.items() if leg.rewritten}:
+    if writers := {name: leg.rewritten for name, leg in plan.legs.items() if leg.rewritten}:
         # LLMs write their legs' filters first, since those bind the other legs.
-        calls = {
-            n: Task(partial(write, query), leg.owner_id) for n, (write, leg) in writers.items()
-        }
+        calls = {n: Task(partial(w, query), plan.legs[n].owner_id) for n, w in writers.items()}
         written = run_all(calls if query.strip() else {}, timeout)
         _failure_notes(plan, written, essential=True)
         plan = Plan({**plan.legs, **written.values}, plan.options)
@@ -66,9 +64,7 @@ def search(
         requests[name] = request = Request(query, depth, where, bundle, degrades, within)
         asked = _Admitted(leg, scope.store_checks[name]) if scope.store_checks[name] else leg
         asks[name] = ask = partial(observe, name, asked)
-        job = (
-            partial(Ranking, []) if where == NOTHING or request.is_blank else partial(ask, request)
-        )
+        job = partial(Ranking, []) if request.finds_nothing else partial(ask, request)
         inline = timeout is None and leg.runs_inline(request)
         tasks[name] = Task(partial(_guarded, plan, job), leg.owner_id, inline)
     answers = run_all(tasks, timeout, plan.options.max_concurrency)
@@ -77,8 +73,9 @@ def search(
     # The first pass reads as few chunks as it can. If the best turn out to be stale or blank, or
     # to look alike, the second pass reads them all.
     count = max(k, plan.settings.rerank_depth) if plan.reranks else k
+    is_cheap = not (recheck and recheck.needs_searches(answers.values.values()))
     for thorough in (False, True):
-        at_once = thorough or with_pool or degrades or timeout is not None
+        at_once = thorough or (is_cheap and (with_pool or degrades or timeout is not None))
         rankings = answers.values | _rechecked(plan, recheck, answers, asks, requests, at_once)
         found = _Candidates(plan, query, requests, rankings, thorough, with_pool)
         best = found.load(count)
@@ -176,9 +173,8 @@ def _rechecked(
             tasks[name] = Task(check, ("recheck", leg.owner_id), inline=True)
     checked = run_all(tasks, plan.options.timeout)
     degraded = _failure_notes(plan, checked)
-    return checked.values | {
-        n: replace(answers.values[n], notes=degraded) for n in checked.failures
-    }
+    unchecked = {name: replace(answers.values[name], notes=degraded) for name in checked.failures}
+    return checked.values | unchecked
 
 
 def _failure_notes(plan: Plan, outcome: Outcome[Any], essential: bool = False) -> list[str]:
@@ -241,11 +237,12 @@ class _Candidates:
             ranking = self._rankings[name]
             wanted = [fused for fused in best if not fused.legs.keys().isdisjoint([name, *others])]
             if ranking.source:
-                chunks = _read(name, partial(ranking.source, [fused.id for fused in wanted]))
+                chunks = self._read(name, partial(ranking.source, [fused.id for fused in wanted]))
             else:
                 chunks = [ranking.hits[fused.legs[name]["rank"] - 1] for fused in wanted]
             if ranking.current:  # if its first hit is gone, so may be all that kept others out
-                chunks = _read(name, partial(ranking.current, [*chunks, *ranking.chunks(1)]))
+                current = partial(ranking.current, [*chunks, *ranking.chunks(1)])
+                chunks = self._read(name, current, self._plan.options.timeout)
             for fused, chunk in zip(wanted, chunks, strict=False):
                 if chunk and passes(self._requests[name].filter, chunk.fields):
                     copies[fused.id][name] = chunk
@@ -321,17 +318,15 @@ class _Candidates:
     def _first_text(self, name: str) -> str:
         """The text of a leg's first hit, with its metadata, since a leg may search a title too."""
         ranking = self._rankings[name]
-        [chunk] = _read(name, partial(ranking.chunks, 1))
+        [chunk] = self._read(name, partial(ranking.chunks, 1))
         values = [chunk.text, *chunk.metadata.values()] if chunk else []
         return " | ".join(value for value in values if isinstance(value, str))
 
-
-def _read(name: str, read: Callable[[], Hits]) -> Hits:
-    """Read chunks after a leg has answered. A failure is still that leg's."""
-    try:
-        return read()
-    except Exception as error:
-        raise leg_failure({name: error}) from error
+    def _read(self, name: str, read: Callable[[], Hits], timeout: float | None = None) -> Hits:
+        """Read chunks after a leg has answered. A failure is still that leg's."""
+        outcome = run_all({name: Task(read, ("read", self._legs[name].owner_id))}, timeout)
+        _failure_notes(self._plan, outcome, essential=True)
+        return outcome.values[name]
 
 
 def _fullest_first(chunk: Chunk) -> tuple[int, str, int, list[str]]:

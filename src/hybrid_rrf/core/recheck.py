@@ -2,11 +2,11 @@
 
 import random
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.identity import is_random
@@ -16,7 +16,6 @@ from hybrid_rrf.errors import FilterError
 from hybrid_rrf.filters.tree import NOTHING, keys_of, passes
 from hybrid_rrf.utils.introspection import memo
 
-OwnKeys = Mapping[VectorStoreLeg, set[str]]
 _SAMPLE, _SEARCHED_SAMPLE, _SHARE_OF_A_COPY = 64, 16, 3 / 4
 # A store may be filled after the retriever is made. Looking again takes a small share of the time.
 _LEAST_PAUSE, _PATIENCE = 30, 100
@@ -50,6 +49,19 @@ class BM25Leg(Leg):
         return map(self.chunk_at, range(self.statistics()[1]))
 
 
+class _Verdict(NamedTuple):
+    """What a sample of a BM25 leg's chunks showed about a store. A copy stays one for good."""
+
+    is_copy: bool = False
+    by_text: bool = False  # whether the store knows the chunks by other ids
+    own_keys: Set[str] = frozenset()  # those whose values the store was never given
+    until: float = 0
+
+
+Verdicts = Mapping[VectorStoreLeg, _Verdict]
+Pairs = list[tuple[Chunk, Chunk]]
+
+
 @dataclass
 class Recheck:
     """Reads a BM25 leg's hits from those of the stores beside it that it copies, in one search."""
@@ -64,15 +76,13 @@ class Recheck:
     ) -> Ranking:
         """Each hit as it is now, or None. Unless `at_once`, only returned hits are looked up."""
         verdicts = {store: self._verdict(copy, store) for store in self.stores}
-        copied = {
-            store: known["own keys"] for store, known in verdicts.items() if known.get("copy")
-        }
+        copied = {store: known for store, known in verdicts.items() if known.is_copy}
         if not copied or any(self.answers.get(store, ()) is None for store in copied):
             return replace(ranking, notes=[_UNCHECKED]) if copied else ranking
         where, count, notes = request.filter, request.depth, list[str]()
         current = partial(self._current, copied, notes)
         read = {key.split(".")[0] for key in keys_of(where or NOTHING)}
-        reads_own_keys = any(read & own_keys for own_keys in copied.values())
+        reads_own_keys = any(read & known.own_keys for known in copied.values())
         if not (at_once or reads_own_keys):
             return replace(ranking, notes=notes, current=current)
         while True:
@@ -83,21 +93,25 @@ class Recheck:
             ranking = ask(replace(request, depth=(count := count + 2 * lost)))
         # A store cannot judge a key that it lacks. As a hit here, its chunk is out on every leg.
         texts = {hit.text for hit in self._answered(*copied)} if reads_own_keys else ()
-        twins = current(
-            [chunk for chunk in copy.scan(None) if chunk.text in texts] if texts else []
-        )
+        twins = current([c for c in copy.scan(None) if c.text in texts] if texts else [])
         out = [twin for twin in twins if twin and not passes(where, twin.fields)]
         ids = [*ranking.ids, *(twin.id or "" for twin in out)]
         scores = ranking.scores and [*ranking.scores, *(0 for _ in out)]
         checked = replace(ranking, source=None, filtered=False, notes=notes)
         return replace(checked, ids=ids, scores=scores, hits=[*hits, *out])
 
-    def _current(self, copied: OwnKeys, notes: list[str], chunks: Hits) -> list[Chunk | None]:
+    def needs_searches(self, rankings: Iterable[Ranking]) -> bool:
+        """Whether each hit that is looked up may cost a search, so that few should be."""
+        unnamed = self.always or not all(all(ranking.ids) for ranking in rankings)
+        return unnamed and not all(store.is_listed for store in self.stores)
+
+    def _current(self, copied: Verdicts, notes: list[str], chunks: Hits) -> Hits:
         """Each chunk as the first store that holds it has it now, or None."""
         current, wanted = {}, [chunk for chunk in chunks if chunk]
-        for store, own_keys in copied.items():
-            for old, new in self._look_up(store, [c for c in wanted if id(c) not in current]):
-                own = {key: old.metadata[key] for key in own_keys & old.metadata.keys()}
+        for store, known in copied.items():
+            rest = [chunk for chunk in wanted if id(chunk) not in current]
+            for old, new in self._look_up(store, rest, known.by_text):
+                own = {key: old.metadata[key] for key in known.own_keys & _complex_keys(old)}
                 node = new.node or (old.node if agree(old, new) else None)
                 current[id(old)] = Chunk(old.id, new.text, own | new.metadata, node)
         for old in wanted:
@@ -105,39 +119,40 @@ class Recheck:
                 notes[:] = [STALE]
         return [current.get(id(chunk)) for chunk in chunks]
 
-    def _look_up(self, store: VectorStoreLeg, chunks: list[Chunk]) -> list[tuple[Chunk, Chunk]]:
-        """The chunks that a store holds, each with its own: by id, or else by text and metadata."""
-        by_id, ids = {}, list({chunk.id for chunk in chunks if chunk.id})
-        with suppress(NotImplementedError):
-            by_id = {stored.id: stored for stored in store.get(ids)} if ids else {}
-        # An id that was drawn at random says nothing, if the chunks were split twice.
-        unnamed = [
-            chunk
-            for chunk in chunks
-            if chunk.id not in by_id
-            if not chunk.id or self.always or (store.is_listed and is_random(chunk.id))
-        ]
+    def _look_up(self, store: VectorStoreLeg, chunks: list[Chunk], by_text: bool) -> Pairs:
+        """The chunks that a store holds, each with the store's own: by id, or else by text."""
+        ids = [] if by_text else list({chunk.id for chunk in chunks if chunk.id})
+        by_id = {stored.id: stored for stored in store.get(ids)} if ids else {}
+        unnamed = [chunk for chunk in chunks if by_text or not chunk.id]
         found = twins_among(unnamed, self._answered(store) if unnamed else [])
         if rest := [chunk for chunk in unnamed if id(chunk) not in found]:
-            found |= twins_among(rest, store.with_texts({chunk.text for chunk in rest}))
+            stored = list(store.with_texts({chunk.text for chunk in rest}))
+            found |= twins_among(rest, stored)
+            # One whose metadata has changed will do, unless it is another chunk's twin.
+            taken = {twin.id for twin in found.values()}
+            spare = {chunk.text: chunk for chunk in stored if chunk.id not in taken}
+            found = {id(chunk): spare[chunk.text] for chunk in rest if chunk.text in spare} | found
         return [(c, new) for c in chunks if (new := by_id.get(c.id) or found.get(id(c)))]
 
-    def _verdict(self, copy: BM25Leg, store: VectorStoreLeg) -> Any:
-        """Whether it is a copy, which it stays however it drifts, and the keys that only it has."""
+    def _verdict(self, copy: BM25Leg, store: VectorStoreLeg) -> _Verdict:
         (owner, size), started = copy.statistics(), time.monotonic()
-        known = memo(owner, store.store).setdefault(str(self.always), {}) if size else {}
-        is_due = size and not known.get("copy") and started >= known.get("look at", 0)
-        if not is_due or self.answers.get(store, ()) is None:
+        verdicts = memo(owner, store.store) if size else {}
+        known: _Verdict = verdicts.get(str(self.always), _Verdict())
+        if known.is_copy or started < known.until or not size or not self.answers.get(store, True):
             return known
-        rows = random.Random(0).sample(range(size), min(size, _SAMPLE))
-        sample, held = list(map(copy.chunk_at, rows)), []
-        if not (store.is_listed or sample[0].id):
+        sample = list(map(copy.chunk_at, random.Random(0).sample(range(size), min(size, _SAMPLE))))
+        if not (store.is_listed or (sample[0].id and not self.always)):
             del sample[_SEARCHED_SAMPLE:]  # each costs a search
         try:
-            held = [new for old, new in self._look_up(store, sample) if old.text == new.text]
-        except Exception as error:  # many stores refuse ids of another form
+            held = self._look_up(store, sample, False)
+        except Exception as error:  # many stores cannot look up ids, or not ids of this form
             if isinstance(error, OSError) or not sample[0].id:
                 raise
+            held = []
+        # Ids say nothing if either side drew its own at random.
+        first = [*islice(store.listing(), 1), sample[0]] if store.is_listed and not held else []
+        by_text = not held and (self.always or any(is_random(chunk.id or "") for chunk in first))
+        held = self._look_up(store, sample, True) if by_text else held
         if 0 < len(held) < _SHARE_OF_A_COPY * len(sample) and not self.always:
             raise FilterError(
                 f"Of {len(sample)} chunks of the BM25 retriever, {len(held)} are in a store beside "
@@ -145,16 +160,22 @@ class Recheck:
                 'recheck="always" or build it again. If it is another corpus, pass recheck=False.'
             )
         # Users strip values that their store refuses, such as lists, before they write to it.
-        entries = (entry for c in (copy.scan(None) if held else ()) for entry in c.metadata.items())
-        refused = {key for key, value in entries if not isinstance(value, str | int | float | None)}
-        known["own keys"] = refused.difference(*(chunk.metadata for chunk in held))
-        known["look at"] = started + max(_LEAST_PAUSE, _PATIENCE * (time.monotonic() - started))
-        known["copy"] = self.always or bool(held)
-        return known
+        examples = {key: c for c in (copy.scan(None) if held else ()) for key in _complex_keys(c)}
+        seen = held + self._look_up(store, list(examples.values()), by_text)
+        own_keys = set(examples).difference(*(_complex_keys(stored) for _, stored in seen))
+        pause = max(_LEAST_PAUSE, _PATIENCE * (time.monotonic() - started))
+        until = 0 if store.is_listed and not first[1:] else started + pause  # empty, so far
+        verdict = _Verdict(self.always or bool(held), by_text, own_keys, until)
+        verdicts[str(self.always)] = verdict
+        return verdict
 
     def _answered(self, *stores: Leg) -> list[Chunk]:
         answers = filter(None, map(self.answers.get, stores))
         return [chunk for answer in answers for chunk in answer.chunks() if chunk]
+
+
+def _complex_keys(chunk: Chunk) -> set[str]:
+    return {key for key, v in chunk.metadata.items() if not isinstance(v, str | int | float | None)}
 
 
 def _keys(chunk: Chunk) -> set[str]:

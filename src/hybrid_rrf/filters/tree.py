@@ -35,7 +35,7 @@ WHOLE_VALUE_TESTS: dict[str, Callable[[str, Any, Any], bool]] = {
 PATTERNS = ("$like", "$ilike")
 _AS_GLOB = {"%": "*", "_": "?", "*": "[*]", "?": "[?]", "[": "[[]"}
 _KINDS = {str: "string", int: "number", float: "number", bool: "boolean", type(None): "missing"}
-_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.,]*( ?Z| ?[+-]\d\d(:?\d\d)?)?")
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.,]*( ?Z| UTC| ?[+-]\d\d(:?\d\d)?)?")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -61,7 +61,7 @@ def instant(value: Typed) -> int | None:
     if value[0] != "string" or not _TIMESTAMP.fullmatch(value[1]):
         return None
     try:
-        moment = datetime.fromisoformat(value[1])
+        moment = datetime.fromisoformat(value[1].removesuffix(" UTC"))
     except ValueError:  # such as a 13th month
         return None
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)

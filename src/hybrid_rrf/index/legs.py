@@ -81,8 +81,6 @@ class SemanticLeg(IndexLeg):
         self.embedded_keys = self.embedder.search_metadata if self.model_check.enabled else None
 
     def search(self, request: Request) -> Ranking:
-        if request.is_blank:
-            return Ranking.of([], [])
         vector = once((self, request.query), lambda: request.vector(self.embed))
         return self._view().semantic(vector, request)
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 
 from hybrid_rrf.core import identity
 from hybrid_rrf.core.chunks import Chunk
@@ -62,9 +63,7 @@ class FormerIds:
     def _read_left_out(self, chunks: Sequence[Chunk]) -> None:
         """File the stored chunks with such a key under the ids that they would get today."""
         keys = {key for chunk in chunks for key in chunk.metadata} - self._read_keys
-        for key in (
-            key for key in keys if _LEFT_OUT.search(key) and not identity.is_permission(key)
-        ):
+        for key in filterfalse(identity.is_permission, filter(_LEFT_OUT.search, keys)):
             for stored in self._store.find(None, Condition(key, "$exists")):
                 [today] = identity.with_ids([replace(stored, id=None)], self._keys)
                 if is_derived(str(stored.id)):

@@ -1,5 +1,6 @@
 """Which stored chunks an upsert replaces, and when it must be refused instead."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,13 +14,15 @@ from hybrid_rrf.index.migrations import FormerIds
 from hybrid_rrf.index.protocol import Store
 
 _LARGE_BATCH = 1000
+_IDENTIFIER = re.compile(r"(\w+)(?: (?:id|uid|uuid|guid|pk)|(?<=\w{4})id)$|^id (\w+)$")
 # What loaders and frameworks give ids to, and the parts, runs and revisions of a source. Such an
 # id may change whenever the source is loaded again.
 _NOT_OWNERS = """
     doc document file source content node parent child element record vector embedding point
-    chunk split segment section passage paragraph block page row
+    chunk split segment section passage paragraph sentence block page row table image figure slide
     run job batch task trace request execution pipeline load loader ingest ingestion import upload
     crawl scrape sync revision rev version commit snapshot build release
+    parse extraction correlation
 """
 
 
@@ -145,5 +148,5 @@ def _values(chunks: list[Chunk], key: str) -> set[str]:
 
 
 def _may_name_owner(key: str) -> bool:
-    *_, kind, last = "doc", "doc", *identity.words_in(key)  # a bare "id" is a document's
-    return last in ("id", "uuid", "guid") and kind not in _NOT_OWNERS.split()
+    named = _IDENTIFIER.search(" ".join(identity.words_in(key)))
+    return named is not None and (named[1] or named[2]) not in _NOT_OWNERS.split()

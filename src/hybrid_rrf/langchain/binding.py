@@ -109,10 +109,7 @@ class ConfigurableRetriever(_Wrapping, RunnableConfigurableFields):  # type: ign
         retriever, config = super()._prepare(config)
         default, holder = (getattr(r, "search_kwargs", vars(r)) for r in (self.default, retriever))
         if holder.get("filter") is not default.get("filter"):
-            configured, own = (
-                parse_filter(holder.get("filter")),
-                parse_filter(default.get("filter")),
-            )
+            configured, own = (parse_filter(one.get("filter")) for one in (holder, default))
             kept = [p for p in conjuncts(own) if not all(pins(configured, k) for k in keys_of(p))]
             holder["filter"] = all_of(configured, *kept)
         return retriever, config

@@ -36,17 +36,14 @@ class LocalEmbeddings(Embeddings):
 class HybridStoreRetriever(Narrowing, VectorStoreRetriever):
     """In LangChain's own class, a call's filter would take the place of the retriever's."""
 
-    def _get_relevant_documents(self, query: str, *, run_manager: Any, **more: Any) -> Any:
-        more = self._narrowed(more)
-        return super()._get_relevant_documents(query, run_manager=run_manager, **more)
+    def invoke(self, input: str, config: Any = None, **kwargs: Any) -> list[Document]:
+        return super().invoke(input, config, **self._narrowed(kwargs))
 
-    async def _aget_relevant_documents(self, query: str, *, run_manager: Any, **more: Any) -> Any:
-        more = self._narrowed(more)
-        return await super()._aget_relevant_documents(query, run_manager=run_manager, **more)
+    async def ainvoke(self, input: str, config: Any = None, **kwargs: Any) -> list[Document]:
+        return await super().ainvoke(input, config, **self._narrowed(kwargs))
 
-    def _narrowed(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        where = as_one([self.search_kwargs.get("filter"), arguments.get("filter")])
-        return arguments | {"filter": where}
+    def _narrowed(self, given: dict[str, Any]) -> dict[str, Any]:
+        return given | {"filter": as_one([self.search_kwargs.get("filter"), given.get("filter")])}
 
 
 class HybridVectorStore(VectorStore):

@@ -88,9 +88,7 @@ class HybridVectorStore(BasePydanticVectorStore):
         self.delete_nodes(None, as_one([given, {"ref_doc_id": ref_doc_id}]), **options)
         self.delete_nodes([ref_doc_id], as_one([given, {"ref_doc_id": {"$exists": False}}]))
 
-    def delete_nodes(
-        self, node_ids: list[str] | None = None, filters: Any = None, **unknown: Any
-    ) -> None:
+    def delete_nodes(self, node_ids: Any = None, filters: Any = None, **unknown: Any) -> None:
         _refuse(unknown)
         self._index.delete(node_ids, self._retriever._within(node_ids, filters))
 

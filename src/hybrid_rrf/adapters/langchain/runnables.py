@@ -173,7 +173,10 @@ def _unwrap(runnable: Any, config: RunnableConfig) -> tuple[Any, dict[str, Any],
 def _merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     """Arguments as LangChain merges them, except that a later filter narrows an earlier one."""
     both = [n for n in FILTER_NAMES if earlier.get(n) and later.get(n, earlier[n]) != earlier[n]]
-    return earlier | later | {name: as_one([earlier[name], later[name]]) for name in both}
+    try:
+        return earlier | later | {name: as_one([earlier[name], later[name]]) for name in both}
+    except FilterError as error:
+        raise FilterError(f"A leg has two filters that we cannot join. Give one. {error}") from None
 
 
 def _has_async_code(runnable: Any) -> bool:

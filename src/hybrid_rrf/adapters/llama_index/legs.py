@@ -130,10 +130,9 @@ class StoreLeg(LlamaIndexLeg, StoreRetrieverLeg):
         if sent.ids and set(kept.ids) <= set(sent.ids):
             return sent
         rest = sent.those(id_ not in kept.ids for id_ in sent.ids)  # which lie further away
+        ids, hits = [*kept.ids, *rest.ids], [*kept.hits, *rest.hits]
         scores = kept.scores and [*kept.scores, *(rest.scores or ())]
-        return replace(
-            kept, ids=[*kept.ids, *rest.ids], hits=[*kept.hits, *rest.hits], scores=scores
-        )
+        return replace(kept, ids=ids, hits=hits, scores=scores)
 
     def bundle_for(self, request: Request) -> QueryBundle:
         bundle, retriever = super().bundle_for(request), self.retriever

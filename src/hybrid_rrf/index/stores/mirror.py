@@ -37,12 +37,8 @@ class MirrorStore(Store):
 
     def __init__(self, backend: Backend, max_staleness: float | None) -> None:
         is_time = max_staleness in (None, math.inf) or is_number(max_staleness)
-        expect(
-            "max_staleness",
-            max_staleness,
-            "a number of seconds",
-            is_time and (max_staleness or 0) >= 0,
-        )
+        is_valid = is_time and (max_staleness or 0) >= 0
+        expect("max_staleness", max_staleness, "a number of seconds", is_valid)
         self.backend, self._max_staleness = backend, max_staleness
         self._watched, self.as_stored = watcher(backend), backend.as_stored
         self._mirror = MemoryStore()

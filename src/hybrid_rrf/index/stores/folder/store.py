@@ -176,10 +176,8 @@ class FolderStore(MemoryStore):
         """Read every row. The cache may have the lexicon of the first ones."""
         numbers, (cached, lexicon) = tables.numbers(connection), cache.load(self.folder, settings)
         covered = numbers[np.logical_and.accumulate(np.isin(numbers, cached))]
-        analysed, self._cached_up_to = (
-            lexicon.only(np.isin(cached, covered)),
-            covered.max(initial=0),
-        )
+        analysed = lexicon.only(np.isin(cached, covered))
+        self._cached_up_to = covered.max(initial=0)
         rows = tables.rows(connection, numbers)
         return Snapshot(settings).changed(rows, len(numbers), (), analysed)
 

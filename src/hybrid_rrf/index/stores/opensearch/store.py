@@ -34,9 +34,7 @@ class OpenSearchStore(Store):
 
     def __init__(self, client: Any, name: str, shards: int, replicas: int, reanalyze: bool) -> None:
         if not hasattr(client, "indices") or type(client).__name__.startswith("Async"):
-            raise TypeError(
-                f"Give an opensearchpy.OpenSearch client, not a {type(client).__name__}."
-            )
+            raise TypeError(f"Give an opensearchpy.OpenSearch client, not {type(client).__name__}.")
         if not name or set(name) & set("*,") or name.startswith("_"):
             raise ValueError(f"{name!r} is not the name of one index.")
         self.cluster = Cluster(client, name)
