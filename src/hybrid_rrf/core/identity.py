@@ -183,7 +183,7 @@ def other_metadata(chunk: Chunk, keys: PlaceKeys) -> Metadata:
     rest = {k: v for k, v in chunk.metadata.items() if v is not None and k not in ANNOTATION_KEYS}
     for names in keys.parts:
         # Only the key that gave the place goes: a second one is the user's own data.
-        rest.pop(next((name for name in names if name in rest), ""), None)
+        rest.pop(next(filter(rest.__contains__, names), ""), None)
     return rest
 
 
@@ -217,7 +217,10 @@ def _digests(chunk: Chunk, keys: PlaceKeys) -> tuple[str, str]:
 
 
 def _first(fields: Metadata, keys: tuple[str, ...]) -> Any:
-    return next((value for value in map(fields.get, keys) if value is not None), None)
+    for key in keys:
+        if fields.get(key) is not None:
+            return fields[key]
+    return None
 
 
 def _canonical(value: Any) -> Any:

@@ -33,9 +33,9 @@ class Request:
     @property
     def finds_nothing(self) -> bool:
         """Whether no chunk can pass, or the query is blank, which hosted models refuse."""
-        stand_ins = (getattr(self.bundle, n, None) for n in ("embedding", "custom_embedding_strs"))
-        is_blank = not self.query.strip() and all(value is None for value in stand_ins)
-        return is_blank or self.filter == NOTHING
+        if self.query.strip() or getattr(self.bundle, "embedding", None) is not None:
+            return self.filter == NOTHING
+        return self.filter == NOTHING or not getattr(self.bundle, "custom_embedding_strs", None)
 
     def vector(self, embed: Callable[[str], Any]) -> Array:
         """The vector to search for: the caller's, or the mean for the texts that stand for it."""

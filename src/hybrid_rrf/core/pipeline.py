@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 from hybrid_rrf.core.chunks import Chunk, searched_text
-from hybrid_rrf.core.concurrency import Outcome, Task, one_search, run_all
+from hybrid_rrf.core.concurrency import Outcome, Task, one_search, run_all, start
 from hybrid_rrf.core.fusion import Fused, exact_boosts, raw_scores
 from hybrid_rrf.core.legs import Ask, Hits, Leg, Ranking, Remote, Request, VectorStoreLeg, widen
 from hybrid_rrf.core.pairing import Identified, agree, identify, lookalikes
@@ -80,7 +80,7 @@ def search(
         found = _Candidates(plan, query, requests, rankings, thorough, with_pool)
         best = found.load(count)
         is_stale = any(STALE in ranking.notes for ranking in rankings.values() if ranking.current)
-        with_text = sum(bool(chunk.text.strip()) for _, chunk in best)
+        with_text = len([chunk for _, chunk in best if chunk.text.strip()])
         if not (is_stale or with_text < min(count, len(found.fusion.scores)) or found.alike(best)):
             break
     if plan.reranks and best:
@@ -232,7 +232,7 @@ class _Candidates:
         best, legs_by_source = self.fusion.top(count), defaultdict(list)
         for name, ranking in self._rankings.items():
             legs_by_source[ranking.source or name].append(name)
-        copies, failed = defaultdict[str, dict[str, Chunk]](dict), set()
+        copies: dict[str, dict[str, Chunk]] = {fused.id: {} for fused in best}
         for name, *others in legs_by_source.values():
             ranking = self._rankings[name]
             wanted = [fused for fused in best if not fused.legs.keys().isdisjoint([name, *others])]
@@ -244,11 +244,11 @@ class _Candidates:
                 current = partial(ranking.current, [*chunks, *ranking.chunks(1)])
                 chunks = self._read(name, current, self._plan.options.timeout)
             for fused, chunk in zip(wanted, chunks, strict=False):
-                if chunk and passes(self._requests[name].filter, chunk.fields):
+                if not (chunk and passes(self._requests[name].filter, chunk.fields)):
+                    copies.pop(fused.id, None)
+                elif fused.id in copies:
                     copies[fused.id][name] = chunk
-                else:
-                    failed.add(fused.id)
-        return [(f, self._fullest(f.id, copies[f.id])) for f in best if f.id not in failed]
+        return [(f, self._fullest(f.id, copies[f.id])) for f in best if f.id in copies]
 
     def alike(self, best: Best) -> dict[str, str]:
         """A note for each of the best that may be the same chunk as another."""
@@ -269,6 +269,8 @@ class _Candidates:
     def _fullest(self, id_: str, by_leg: Mapping[str, Chunk]) -> Chunk:
         """The copy to return, whatever the order of the legs. A store overrules any other."""
         best, *others = copies = list(by_leg.values())
+        if not others:
+            return best
         if any(copy.text != best.text or copy.metadata != best.metadata for copy in others):
             if any(copy.text != best.text for copy in others):
                 self.identified.notes[id_] = _TEXTS_DIFFER
@@ -298,7 +300,8 @@ class _Candidates:
     def _blanks_last(self, name: str, ranking: Ranking) -> Ranking:
         """The vector of no text means nothing, so such hits go after all others."""
         keys, hits = self._legs[name].embedded_keys, ranking.chunks()
-        blank = [not (hit and searched_text(hit, keys or ()).strip()) for hit in hits]
+        texts = (hit and (hit.text.strip() or searched_text(hit, keys or ())) for hit in hits)
+        blank = [not (text and text.strip()) for text in texts]
         if keys is None or not any(blank):
             return ranking
         moved = ranking.keep(sorted(range(len(blank)), key=blank.__getitem__))
@@ -324,9 +327,10 @@ class _Candidates:
 
     def _read(self, name: str, read: Callable[[], Hits], timeout: float | None = None) -> Hits:
         """Read chunks after a leg has answered. A failure is still that leg's."""
-        outcome = run_all({name: Task(read, ("read", self._legs[name].owner_id))}, timeout)
-        _failure_notes(self._plan, outcome, essential=True)
-        return outcome.values[name]
+        try:
+            return read() if timeout is None else start(read).result(timeout)
+        except Exception as error:
+            raise leg_failure({name: error}) from error
 
 
 def _fullest_first(chunk: Chunk) -> tuple[int, str, int, list[str]]:

@@ -23,6 +23,7 @@ _THOUSANDS_MARK = re.compile(rf"[,'’\xa0\u2009\u202f\u066c]{_THOUSANDS}")
 # Unicode's other hyphens, a minus, an en dash, and the half space of Persian.
 _HYPHEN = re.compile(r"[\u2010-\u2013\u2212\ufe63]|\u200c(?<=[\u0600-\u06ff].)")
 _IGNORED = regex.compile(r"[\p{Cf}\u0640--\u200b]|['’]s\b", regex.V1)  # 0640 only stretches Arabic
+_POSSESSIVE = re.compile(r"'s\b")
 # Normalizing takes quadratic time in the marks on one letter, and no language stacks this many.
 _STACKED_MARKS = regex.compile(r"([\p{M}\uff9e\uff9f]{8})[\p{M}\uff9e\uff9f]+")
 # All but the commonest Latin, Cyrillic and Chinese characters, for which NFKC is enough.
@@ -51,9 +52,9 @@ _MOST_WANTED = 4
 _LONGEST_WANTED = 300
 _QUOTED = re.compile(r'["“„«「]([^"“”„«»「」]+)["”“»」]')
 # A letter that would be dropped as a stop word, where it names a kind: vitamin A, World War I.
-_LETTER_NAME = regex.compile(r"\b\p{L}{3,} (?:A(?![\w-]| \p{Lu})|[aI](?=\W*$))")
+_LETTER_NAME = re.compile(r"\b[^\W\d]{3,} (?:A(?![\w-]| [A-Z])|[aI](?=\W{0,3}$))")
 DOT_NAME = re.compile(r"(?<![\w.)\]])\.[A-Za-z]+\b")  # .env, and not the end of process.env
-_VERSION_MARK = re.compile(r"v(?<!\wv)(?=\d+\.\d)")
+_VERSION = re.compile(r"v\d+\.\d|\d+\.\d+\.\d")
 
 # A separator may be added or left out between two words, and between a letter and a digit.
 _GAP = re.compile(r"\s+|(?<=\d)[-_./]?(?=[^\W\d_])|(?<=[^\W\d_])[-_./]?(?=\d)")
@@ -67,7 +68,7 @@ def rejoined(text: str, thousands: str = "_") -> str:
     """Mend what would break apart: a word at a line's end, R&D, and groups of digits."""
     if "&" in text:
         text = _AMPERSAND.sub("_", text)
-    if "\n" in text:
+    if "\n" in text and ("-" in text or not text.isascii()):
         text = _LINE_END_HYPHEN.sub("-", text)
     is_usual = text.isascii() and "'" not in text
     return (_THOUSANDS_COMMA if is_usual else _THOUSANDS_MARK).sub(thousands, text)
@@ -75,8 +76,8 @@ def rejoined(text: str, thousands: str = "_") -> str:
 
 def normalized(text: str) -> str:
     """The text with one form of each letter, digit and hyphen, and with nothing invisible."""
-    if text.isascii() and "'" not in text:
-        return text
+    if text.isascii():
+        return _POSSESSIVE.sub("", text) if "'" in text else text
     if not _NEEDS_CARE.search(text):
         return unicodedata.normalize("NFKC", text)
     text = _IGNORED.sub("", _HYPHEN.sub("-", text))
@@ -127,8 +128,9 @@ class Exact:
     def __init__(self, wanted: str, importance: float = 1) -> None:
         self.importance = min(importance, 1)
         dot = "." if DOT_NAME.fullmatch(wanted) else ""
-        parts = _GAP.split(dot + _comparable(wanted).strip(" .,?!"))
-        self._pattern = re.compile(_ANY_GAP.join(map(re.escape, parts)))
+        text = dot + _comparable(wanted).strip(" .,?!")
+        mark, text = ("v?", text.lstrip("v")) if _VERSION.match(text) else ("", text)
+        self._pattern = re.compile(mark + _ANY_GAP.join(map(re.escape, _GAP.split(text))))
 
     def is_in(self, text: str) -> bool:
         """Whether the text holds it whole: K-7 is in "seal k7", and is not in "K-70"."""
@@ -157,5 +159,4 @@ def _tokens(words: list[str]) -> list[str]:
 
 
 def _comparable(text: str) -> str:
-    plain = unaccented(normalized(rejoined(text, thousands="")))
-    return _VERSION_MARK.sub("", plain).replace("\\", "/")
+    return unaccented(normalized(rejoined(text, thousands=""))).replace("\\", "/")

@@ -199,18 +199,13 @@ class Analyzer:
 
     def terms_of(self, word: str) -> Sequence[str]:
         """The terms of one of `words_of` a text."""
-        if "." in word and (names := spelling.DOT_NAME.findall(word)):
-            return [*self._token_terms(word), *(DEFINES + name.lower() for name in names)]
-        return self._token_terms(word)
-
-    def _token_terms(self, word: str) -> Sequence[str]:
-        bare = word.strip(".-:/@")
-        if (bare.isascii() and bare.isidentifier()) or _ONE_TOKEN.fullmatch(bare):
+        bare, dotted = word.strip(".-:/@"), spelling.DOT_NAME.findall(word) if "." in word else ()
+        if not dotted and ((bare.isascii() and bare.isidentifier()) or _ONE_TOKEN.fullmatch(bare)):
             return self._terms[bare]  # most words, and they need no tokenizing
         terms: list[str] = []
         for unspaced, token in spelling.TOKEN.findall(spelling.normalized(word)):
             terms += _bigrams(unspaced) if unspaced else self._terms[token.lstrip("/")]
-        return terms
+        return terms + [DEFINES + name.lower() for name in dotted]
 
     def _balanced(self, terms: list[str], text: str) -> list[str]:
         """A word with two spellings has two terms, so every other term is counted twice too."""
