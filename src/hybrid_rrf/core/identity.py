@@ -34,7 +34,7 @@ _PERMISSION = re.compile(
 )
 # The documents and nodes that got their ids from `assign_ids`, by their identities.
 _assigned = WeakValueDictionary[int, Any]()
-_encode = json.JSONEncoder(default=str).encode
+_encode = json.JSONEncoder(default=str, check_circular=False).encode
 
 
 @dataclass(frozen=True)
@@ -228,9 +228,9 @@ def _canonical(value: Any) -> Any:
     if value is None or type(value) is str:
         return value
     if isinstance(value, dict):
-        return sorted((str(key), _canonical(item)) for key, item in value.items())
+        return sorted(zip(map(str, value), map(_canonical, value.values()), strict=True))
     if isinstance(value, list | tuple):
-        return [_canonical(item) for item in value]
+        return list(map(_canonical, value))
     kind, plain = typed(value)
     if kind == "other":
         return str(value)

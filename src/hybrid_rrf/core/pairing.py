@@ -142,7 +142,7 @@ def _may_pair(rankings: Mapping[str, Ranking]) -> bool:
 
 
 def _by_text(rankings: Mapping[str, Ranking], keys: PlaceKeys) -> Iterable[list[_Candidate]]:
-    """The candidates that share each text."""
+    """The candidates that share each text, but for those that stand alone under an id."""
     texts: dict[str, dict[str, _Candidate]] = defaultdict(dict)
     for name, ranking in rankings.items():
         for position, (id_, chunk) in enumerate(zip(ranking.ids, ranking.chunks(), strict=True)):
@@ -150,7 +150,8 @@ def _by_text(rankings: Mapping[str, Ranking], keys: PlaceKeys) -> Iterable[list[
                 key = id_ or identity.fingerprint(chunk, keys)
                 new = _Candidate(key, _origin(id_, ranking), chunk)
                 texts[chunk.text].setdefault(key, new).hits.append((name, position))
-    return (list(candidates.values()) for candidates in texts.values())
+    groups = (list(candidates.values()) for candidates in texts.values())
+    return (group for group in groups if len(group) > 1 or group[0].origin == _MISSING)
 
 
 def _linked(candidates: list[_Candidate], keys: PlaceKeys) -> Iterable[list[_Candidate]]:
