@@ -13,7 +13,7 @@ import regex
 import Stemmer
 
 from hybrid_rrf.core import spelling
-from hybrid_rrf.lexical.stop_words import STOP_WORDS
+from hybrid_rrf.core.stop_words import STOP_WORDS
 
 _MAX_LENGTH = 128  # longer tokens are encoded data; their start is enough to find them by
 _CACHED_WORDS = 100_000
