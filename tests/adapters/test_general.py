@@ -624,6 +624,14 @@ def test_a_llama_index_store_that_does_not_look_into_lists_still_gives_them(sing
     retriever = HybridRRFRetriever([index.as_retriever()], k=20, depth=20)
     hits = retriever.invoke("pump part0", filter={"groups": "a"})
     assert hits[0].id == "0" and len(hits) == min(singles + 1, 20)
+    # Here the nearest chunks all fail the filter, and the one with a list lies just behind them.
+    near = [
+        Document("pump part0 part1 part0", id=f"n{n}", metadata={"groups": ["c"]})
+        for n in range(30)
+    ]
+    index.insert_nodes(nodes_of(near))
+    retriever = HybridRRFRetriever([index.as_retriever()], k=20, depth=20)
+    assert retriever.invoke("pump part0 part1 part0", filter={"groups": "a"})[0].id == "0"
 
 
 async def test_a_leg_that_is_tied_to_its_thread():
@@ -640,5 +648,7 @@ async def test_a_leg_that_is_tied_to_its_thread():
             "a",
             "b",
         ]
+        nested = HybridRRFRetriever([HybridRRFRetriever(legs), fixed("b")], max_concurrency=4)
+        assert len(nested.invoke("q", {"max_concurrency": 1})) == 2
     with pytest.raises(LegError, match="max_concurrency=1"):
         await HybridRRFRetriever(legs).ainvoke("q")

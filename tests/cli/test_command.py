@@ -152,6 +152,8 @@ def test_an_empty_folder_empties_an_index_only_on_request(docs, run, search, tmp
     assert search(docs, query)
     (docs / "a.md").unlink()
     assert "--replace" in run("index", docs, tmp_path / "index", status=2).err
+    (docs / "placeholder.md").touch()
+    assert "--replace" in run("index", docs, tmp_path / "index", status=2).err
     assert len(HybridIndex(tmp_path / "index")) == size > 0
     assert search(docs, query) == []
     assert "0 chunks" in run("index", docs, tmp_path / "index", "--replace").out

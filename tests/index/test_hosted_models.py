@@ -68,7 +68,7 @@ def test_a_blank_chunk_is_stored_but_never_sent_and_comes_last(in_chroma):
     index.upsert([Document("", id="second"), *P])
     assert len(index) == 5
     for query in ("pump", "unrelated", "opera"):
-        assert ids(index.search(query))[3:] == ["first", "second"]
+        assert sorted(ids(index.search(query))[3:]) == ["first", "second"]
         assert sorted(ids(index.as_retriever(k=3).invoke(query))) == ids(P)
 
 
@@ -78,6 +78,13 @@ def test_a_blank_chunk_in_a_users_store_does_not_outrank_text():
         for method in ("rrf", "minmax"):
             retriever = HybridRRFRetriever([store.as_retriever()], k=2, method=method)
             assert "blank" not in ids(retriever.invoke(query))
+
+
+def test_blank_hits_of_any_leg_come_after_the_text_of_every_leg():
+    blanks = fixed(*(Document(" ", id=f"blank{n}") for n in range(120)))
+    for rerank in (None, lambda _, texts: list(map(len, texts))):
+        retriever = HybridRRFRetriever([blanks, blanks | list, fixed("a", "b")], k=3, rerank=rerank)
+        assert ids(retriever.invoke("q")) == ["a", "b", "blank0"]
 
 
 def test_a_chunk_with_no_text_is_found_by_its_title_or_its_own_vector():

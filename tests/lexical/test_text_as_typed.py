@@ -9,7 +9,7 @@ from langchain_core.documents import Document
 from support import new_collection, word_vectors
 
 from hybrid_rrf import HybridIndex, HybridRRFRetriever
-from hybrid_rrf.core.spelling import Exact, codes_in, only_names
+from hybrid_rrf.core.spelling import Exact, codes_in, only_names, phrases_in
 from hybrid_rrf.langchain import RankBM25Retriever
 from hybrid_rrf.lexical.analysis import Analyzer
 
@@ -173,6 +173,8 @@ NAMES = {
         ["Vitamin C is a vitamin."],
     ),
     "World War I": ("It was built in World War I for the navy.", ["World War II was a world war."]),
+    "type I diabetes": ("Type I diabetes often begins in childhood.", ["Type II diabetes"]),
+    "Vitamin A Deficiency": ("Vitamin A deficiency dims the sight.", ["Vitamin D deficiency"]),
     "R&D": ("Our spending on R&D rose by a tenth last year.", ["Press R, then D.", "Baker Rd"]),
     "AT&T": ("The line is leased from AT&T until next spring.", ["Meet at T junction", "att"]),
 }
@@ -191,3 +193,10 @@ def test_a_name_with_a_mark_or_a_single_letter_comes_first(query, embedding):
     assert index.search(query)[0].text == wanted
     bm25 = RankBM25Retriever.from_documents(map(Document, texts))
     assert bm25.invoke(query)[0].page_content == wanted
+
+
+@pytest.mark.parametrize(
+    "query", ["can I pay", "What Is A Pump", "replace a pump", "it says I am late"]
+)
+def test_an_article_or_a_pronoun_is_no_name(query):
+    assert not phrases_in(query)

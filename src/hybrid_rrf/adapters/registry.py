@@ -70,7 +70,8 @@ class NestedLeg(Leg):
         self._retriever = retriever
 
     def search(self, request: Request) -> Ranking:
-        find = partial(search, self._retriever.plan, bundle=request.bundle, outer=request.recheck)
+        plan = self._retriever.plan.limited(request.max_concurrency)
+        find = partial(search, plan, bundle=request.bundle, outer=request.recheck)
         result = find(request.query, request.depth, request.filter)
         # A fingerprint is no id: the outer retriever may yet find the chunk's real one.
         hits = [

@@ -15,7 +15,7 @@ FILTER_NAMES = frozenset(
     {"filter", "filters", "where", "expr", "pre_filter", "search_filter", "extra_filters"}
     | {"metadata_filter", "metadata_filters"}
 )
-WRITTEN_BY_LLM = OpaqueFilter("an LLM writes it, which we follow only in a leg of its own")
+WRITTEN_BY_LLM = OpaqueFilter("an LLM writes it; make that retriever a leg, with no wrapper")
 # These say how to search or what to return, in every store that has them.
 _HARMLESS_ARGUMENTS = frozenset(
     {"k", "top_k", "fetch_k", "lambda_mult", "score_threshold", "distance_threshold"}
@@ -85,9 +85,6 @@ class FilteredLeg(Leg):
 
     def parts(self) -> Sequence[Leg]:
         return [self._leg]
-
-    def runs_inline(self, request: Request) -> bool:
-        return self._leg.runs_inline(request)
 
 
 class RewrittenLeg(FilteredLeg):

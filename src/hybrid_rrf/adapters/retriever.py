@@ -10,7 +10,7 @@ from hybrid_rrf.adapters.depth import deepen, noting_misses
 from hybrid_rrf.adapters.known import Kind, is_retriever, keeps_count, kind_of
 from hybrid_rrf.adapters.reach import reachable, retrievers_in
 from hybrid_rrf.adapters.restrictions import FILTER_NAMES, read_arguments, read_filter, unshareable
-from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
+from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction, VectorStoreLeg
 from hybrid_rrf.core.plan import written_filter
 from hybrid_rrf.utils.introspection import altered, is_a, parameters, state_of
 
@@ -117,7 +117,8 @@ class RetrieverLeg(Leg):
                 return self.stand_in(part, request, answers)
             # A later step may add what the filter reads, or expect a store's own documents.
             finds_hits = is_retriever(state_of(part).get("default", part))  # if it is configurable
-            if finds_hits and self.leg_of(part).embedded_keys is None:  # not a store
+            is_store = finds_hits and isinstance(self.leg_of(part), VectorStoreLeg)
+            if finds_hits and (not is_store or kind_of(part) is Kind.PARENTS):
                 return self.stand_in(part, replace(request, filter=None), answers)
             return self._deepened(part, request, answers)
 

@@ -30,8 +30,6 @@ class VectorSearch(NamedTuple):
 class StoreRetrieverLeg(RetrieverLeg, legs.VectorStoreLeg):
     """A vector store retriever that its framework runs."""
 
-    embedded_keys = ()
-
     def with_texts(self, texts: Collection[str]) -> Iterator[Chunk]:
         """Each text that has not yet come up is searched for, past the retriever's own filter."""
         given = state_of(self.retriever).get("search_kwargs", {})
@@ -65,8 +63,6 @@ class StoreRetrieverLeg(RetrieverLeg, legs.VectorStoreLeg):
 
 class BackendLeg(ListedStoreLeg):
     """Goes straight to the backend for a plain search, and through the framework for any other."""
-
-    embedded_keys = ()
 
     def __init__(self, leg: StoreRetrieverLeg, backend: Backend) -> None:
         self._leg, self.store, self.backend = leg, leg.store, backend

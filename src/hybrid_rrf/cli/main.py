@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     index = add("index", "build an index from files, or bring it up to date", corpus)
     index.add_argument("index", type=Path, help="the index's folder")
     index.add_argument("--reembed", action="store_true", help="change the index to --model")
-    index.add_argument("--replace", action="store_true", help="follow moved or removed files")
+    index.add_argument("--replace", action="store_true", help="accept a moved or an empty folder")
 
     queries = "JSON Lines, CSV or a BEIR folder (default: PATH's own, or generated from its codes)"
     evaluate = add("evaluate", "score each leg and the fusion by query type", corpus, ranking)

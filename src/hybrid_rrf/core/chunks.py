@@ -150,6 +150,12 @@ def searched_text(chunk: Chunk, search_metadata: Sequence[str]) -> str:
     return repaired("\n".join([*lines, text]))
 
 
+def is_blank(chunk: Chunk, search_metadata: Sequence[str] = ()) -> bool:
+    """Whether a chunk gives a model nothing to read: no text, searched metadata or image."""
+    has_content = chunk.text.strip() or hasattr(chunk.node, "resolve_image")
+    return not (has_content or searched_text(chunk, search_metadata).strip())
+
+
 def _as_llama_index_embeds(node: Any, metadata: dict[str, Any], text: str) -> str:
     """Fill in the node's own templates. An index can be read without LlamaIndex installed."""
     line = _read(node, "metadata_template", "{key}: {value}")

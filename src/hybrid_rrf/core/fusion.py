@@ -13,6 +13,8 @@ from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.settings import DEFAULT_C, PerLeg, Settings
 from hybrid_rrf.core.spelling import SPACED_CODE, codes_in, exact_among, only_names, phrases_in
 
+Lists = Mapping[str, Ranking]
+IdSet = Collection[str]
 # With so small a constant, a leg's first hits outweigh two legs' agreement far down their lists.
 AUTO_C = 7
 # The first keeps an exact lookup ahead of a near miss that every other leg and a reranker prefer.
@@ -42,16 +44,17 @@ class Fused:
 class Fusion:
     """Ranked lists, each one's vote for each of its ranks, and each id's score."""
 
-    lists: Mapping[str, Ranking]
+    lists: Lists
     weights: Mapping[str, float]
     votes: Mapping[str, Sequence[float]]
     scores: Mapping[str, float]
+    last: IdSet = ()  # those that go after all others, whatever their scores
 
     def order(self, count: int | None = None) -> list[str]:
         """The best ids, or all, in fused order."""
         least = min(sorted(self.scores.values(), reverse=True)[:count], default=0)
-        high = sorted([(-score, id_) for id_, score in self.scores.items() if score >= least])
-        return [id_ for _, id_ in high[:count]]
+        high = sorted([(-s, id_) for id_, s in self.scores.items() if s >= least or self.last])
+        return sorted([id_ for _, id_ in high], key=self.last.__contains__)[:count]
 
     def top(self, count: int | None = None) -> list[Fused]:
         """The best ids, and how each one's score came about."""
@@ -66,7 +69,7 @@ class Fusion:
 
 
 def fuse_lists(
-    lists: Mapping[str, Ranking], weights: Mapping[str, float], c: float, method: str = "rrf"
+    lists: Lists, weights: Mapping[str, float], c: float, method: str = "rrf", last: IdSet = ()
 ) -> Fusion:
     """Add up each id's votes."""
     votes, by_id, scores = {}, [], dict[str, float]()
@@ -86,7 +89,7 @@ def fuse_lists(
             shared = {id_: fsum([leg.get(id_, 0) for leg in by_id]) for id_ in shared}
         scores |= by_id[-1]
         scores |= shared
-    return Fusion(lists, weights, votes, scores)
+    return Fusion(lists, weights, votes, scores, last)
 
 
 def fuse(
@@ -124,9 +127,7 @@ def raw_scores(name: str, listed: Ranking, needed_by: str) -> Sequence[float]:
     return listed.scores or ()
 
 
-def exact_boosts(
-    query: str, lists: Mapping[str, Ranking], first_text: Callable[[str], str]
-) -> dict[str, float]:
+def exact_boosts(query: str, lists: Lists, first_text: Callable[[str], str]) -> dict[str, float]:
     """The weight of each leg whose first hit holds the most of the query's codes and phrases."""
     phrases = phrases_in(query)
     looked_up = [query] if SPACED_CODE.fullmatch(query) else only_names(query)
@@ -143,7 +144,7 @@ def exact_boosts(
     return dict.fromkeys([n for n in best if lists[n].score_kind == "bm25"] or best, weight)
 
 
-def auto_weights(query: str, lists: Mapping[str, Ranking]) -> tuple[dict[str, float], list[str]]:
+def auto_weights(query: str, lists: Lists) -> tuple[dict[str, float], list[str]]:
     """1 for each leg, unless there is strong evidence for or against it; and notes on that."""
     latin = query.isascii() or not _NOT_LATIN.search(query)  # which most embedding models read
     keywords = [r for r in lists.values() if r.score_kind == "bm25" and r.scores]

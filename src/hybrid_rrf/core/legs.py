@@ -28,6 +28,7 @@ class Request:
     filter: Filter | None = None
     bundle: Any = None  # LlamaIndex's QueryBundle, if the caller gave one
     allow_partial: bool = False  # whether part of an answer, with a note, is better than an error
+    max_concurrency: int | None = None  # for the legs of a hybrid retriever inside
     recheck: Any = None  # the `Recheck` for a BM25 retriever that is deep inside the leg
 
     @property
@@ -164,7 +165,7 @@ class Leg:
     owner: object = None  # the user's object that the leg calls, by which a hung one is known
     alters_hits = False  # whether it returns anything but what its `parts` found
     # The metadata that its vectors cover beside the text. None if they may be of something else.
-    embedded_keys: Sequence[str] | None = None
+    embedded_keys: Sequence[str] | None = ()
     rewritten: Callable[[str], "Leg"] | None = None  # if an LLM writes its search for each query
     may_wait = True  # whether it may wait for a server or a model, so that searches should overlap
     scans_long = False  # whether it spends most of a search outside the GIL

@@ -7,10 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
-from hybrid_rrf.core.chunks import Chunk, searched_text
+from hybrid_rrf.core.chunks import Chunk, is_blank
 from hybrid_rrf.core.concurrency import Outcome, Task, one_search, run_all, start
 from hybrid_rrf.core.fusion import Fused, exact_boosts, raw_scores
 from hybrid_rrf.core.legs import Ask, Hits, Leg, Ranking, Remote, Request, VectorStoreLeg, widen
@@ -57,17 +56,17 @@ def search(
         plan = Plan({**plan.legs, **written.values}, plan.options)
     scope, recheck = scope_of(plan, filter), _recheck_for(plan, outer)
     check_required(plan.options.require_filter, scope.filter)
-    requests, asks, tasks = {}, {}, {}
+    requests, asks, tasks, limit = {}, {}, {}, plan.options.max_concurrency
     for name, leg in plan.active.items():
         within = recheck if recheck and not isinstance(leg.innermost(), BM25Leg) else None
         depth, where = max(plan.depths[name], k), scope.filters[name]
-        requests[name] = request = Request(query, depth, where, bundle, degrades, within)
+        requests[name] = request = Request(query, depth, where, bundle, degrades, limit, within)
         asked = _Admitted(leg, scope.store_checks[name]) if scope.store_checks[name] else leg
         asks[name] = ask = partial(observe, name, asked)
         job = partial(Ranking, []) if request.finds_nothing else partial(ask, request)
         inline = timeout is None and leg.runs_inline(request)
         tasks[name] = Task(partial(_guarded, plan, job), leg.owner_id, inline)
-    answers = run_all(tasks, timeout, plan.options.max_concurrency)
+    answers = run_all(tasks, timeout, limit)
     notes = _failure_notes(plan, answers, essential=not answers.values)
 
     # The first pass reads as few chunks as it can. If the best turn out to be stale or blank, or
@@ -89,7 +88,7 @@ def search(
         vote = run_all({RERANK: Task(rerank, plan.options.rerank.owner_id)}, timeout)
         notes += _failure_notes(plan, vote)
         answers.seconds |= vote.seconds
-        found.fusion, _ = plan.fuse(query, {**found.fusion.lists, **vote.values})
+        found.fusion, _ = plan.fuse(query, {**found.fusion.lists, **vote.values}, found.fusion.last)
         best = found.load(k)
     notes += [f"{name}: {note}" for name, ranking in rankings.items() for note in ranking.notes]
     notes += found.notes
@@ -222,7 +221,7 @@ class _Candidates:
             name: replace(r, hits=(), source=None, current=None, boost=boosts.get(name, 1.0))
             for name, r in self._rankings.items()
         }
-        self.fusion, self.notes = plan.fuse(query, lists)
+        self.fusion, self.notes = plan.fuse(query, lists, self._blank_ids() if thorough else ())
 
     def load(self, count: int | None) -> Best:
         """The best ids with their chunks, at one request a store.
@@ -292,20 +291,19 @@ class _Candidates:
                 kept.append(chunk and passes(where, chunk.fields))
                 if not chunk or (where and not kept[-1] and verdict(where, chunk.fields) is False):
                     barred.add(id_)
-            admitted[name] = self._blanks_last(name, ranking.those(kept))
+            admitted[name] = ranking.those(kept)
         for name, ranking in admitted.items() if barred else ():
             admitted[name] = ranking.those(id_ not in barred for id_ in ranking.ids)
         return admitted
 
-    def _blanks_last(self, name: str, ranking: Ranking) -> Ranking:
-        """The vector of no text means nothing, so such hits go after all others."""
-        keys, hits = self._legs[name].embedded_keys, ranking.chunks()
-        texts = (hit and (hit.text.strip() or searched_text(hit, keys or ())) for hit in hits)
-        blank = [not (text and text.strip()) for text in texts]
-        if keys is None or not any(blank):
-            return ranking
-        moved = ranking.keep(sorted(range(len(blank)), key=blank.__getitem__))
-        return replace(moved, scores=moved.scores and list(accumulate(moved.scores, min)))
+    def _blank_ids(self) -> set[str]:
+        """The hits that a leg found by the vector of no text, which means nothing."""
+        blank = set()
+        for name, ranking in self._rankings.items():
+            if (keys := self._legs[name].embedded_keys) is not None:
+                hits = zip(ranking.ids, ranking.chunks(), strict=True)
+                blank |= {id_ for id_, hit in hits if hit and is_blank(hit, keys)}
+        return blank
 
     def _cut(self, name: str, ranking: Ranking) -> Ranking:
         """Keep each id's first hit, if it scores enough, down to the depth."""

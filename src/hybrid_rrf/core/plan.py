@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from hybrid_rrf.core import settings
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.fusion import AUTO_C, Fusion, auto_weights, fuse_lists
+from hybrid_rrf.core.fusion import AUTO_C, Fusion, IdSet, Lists, auto_weights, fuse_lists
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys, as_place_keys
-from hybrid_rrf.core.legs import Leg, OpaqueFilter, Ranking, Restriction, StoreFilter
+from hybrid_rrf.core.legs import Leg, OpaqueFilter, Restriction, StoreFilter
 from hybrid_rrf.core.pairing import IdKey
 from hybrid_rrf.core.settings import RERANK, FusionOptions, Settings, by_leg, expect, is_number
 from hybrid_rrf.errors import FilterError
@@ -64,13 +64,19 @@ class Plan:
         self.rule = _MINMAX if given.method == "minmax" else f"sum(weight / ({self.c:.15g} + rank))"
         self.rule += ", auto weights" if given.auto else ""
 
-    def fuse(self, query: str, lists: Mapping[str, Ranking]) -> tuple[Fusion, list[str]]:
+    def fuse(self, query: str, lists: Lists, last: IdSet = ()) -> tuple[Fusion, list[str]]:
         """Weigh the lists and fuse them. Also gives the notes on the weights."""
         legs = {name: listed for name, listed in lists.items() if name in self.legs}
         weights, notes = auto_weights(query, legs) if self.settings.auto else (self.weights, [])
         if len(legs) < len(lists):
             weights = weights | {RERANK: float(self.settings.rerank_weight)}
-        return fuse_lists(lists, weights, self.c, self.settings.method), notes
+        return fuse_lists(lists, weights, self.c, self.settings.method, last), notes
+
+    def limited(self, legs: int | None) -> "Plan":
+        """This plan, which then runs no more than so many legs at once."""
+        if legs:
+            self.options.max_concurrency = min(self.options.max_concurrency or legs, legs)
+        return self
 
     def with_settings(self, other: Settings) -> "Plan":
         """The same legs under other settings."""

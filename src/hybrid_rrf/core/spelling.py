@@ -5,6 +5,8 @@ import unicodedata
 
 import regex
 
+from hybrid_rrf.core.stop_words import STOP_WORDS
+
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LETTERS = rf"[[\p{{L}}\p{{M}}\p{{N}}_]--[{_UNSPACED}]]+"
 # Either a run of a script without spaces, or a word with the separators inside it: a.b/c-7, C++.
@@ -52,7 +54,8 @@ _MOST_WANTED = 4
 _LONGEST_WANTED = 300
 _QUOTED = re.compile(r'["“„«「]([^"“”„«»「」]+)["”“»」]')
 # A letter that would be dropped as a stop word, where it names a kind: vitamin A, World War I.
-_LETTER_NAME = re.compile(r"\b[^\W\d]{3,} (?:A(?![\w-]| [A-Z])|[aI](?=\W{0,3}$))")
+_LETTER_NAME = re.compile(r"\b(\w{3,}) (?:A(?![\w-]| [A-Z])|[aI](?=\W{0,3}$))")
+_SHORT_LETTER_NAME = re.compile(r"\b(\w{3,}) (?:[AI](?![\w\'’-])|a$)")  # in up to four words
 DOT_NAME = re.compile(r"(?<![\w.)\]])\.[A-Za-z]+\b")  # .env, and not the end of process.env
 _VERSION = re.compile(r"v\d+\.\d|\d+\.\d+\.\d")
 
@@ -119,7 +122,8 @@ def only_names(text: str) -> list[str]:
 def phrases_in(text: str) -> list[str]:
     """What a text puts in a pair of quotation marks, or else its names that end in a letter."""
     quoted = [phrase for phrase in _QUOTED.findall(text) if any(map(str.isalnum, phrase))]
-    return quoted or _LETTER_NAME.findall(text)
+    names = (_SHORT_LETTER_NAME if text.count(" ") < 4 else _LETTER_NAME).finditer(text)
+    return quoted or [name[0] for name in names if name[1].lower() not in STOP_WORDS["english"]]
 
 
 class Exact:

@@ -71,9 +71,9 @@ def sync(
 
     stale = {tag for tag in indexed - paths.keys() if tag.rpartition("@")[0] not in unreadable}
     stale -= {tag for tag in stale if any(map((root / source_in(tag)).is_relative_to, unseen))}
-    if stale and not (paths or take_over):
+    if stale and stale == indexed and not (any(changed.values()) or take_over):
         raise ValueError(
-            f"{root} has no readable file, as when a drive is not mounted, so the index was left "
+            f"{root} has no text to index, as when a drive is not mounted, so the index was left "
             "as it is. To empty the index, pass --replace."
         )
     if stale or any(changed.values()):

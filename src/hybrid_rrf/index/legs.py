@@ -48,7 +48,7 @@ class IndexLeg(ListedStoreLeg):
 class LexicalLeg(IndexLeg):
     """BM25 over the analysed text."""
 
-    name = "lexical"
+    name, embedded_keys = "lexical", None
 
     def search(self, request: Request) -> Ranking:
         return self._view().lexical(request)

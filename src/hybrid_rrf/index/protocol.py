@@ -12,6 +12,8 @@ from hybrid_rrf.filters.tree import Filter
 from hybrid_rrf.lexical.analysis import Analyzer
 from hybrid_rrf.utils.arrays import Array
 
+Ids = Sequence[str] | None
+Where = Filter | None
 # Gives the ids of the chunks that a write replaces. It reads the store, and may refuse the write.
 Replacing = Callable[[], Iterable[str]]
 
@@ -65,15 +67,13 @@ class Store(Protocol):
     def view(self) -> View:
         """The present state, for one query."""
 
-    def find(
-        self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
-    ) -> Iterator[Chunk]:
+    def find(self, ids: Ids = None, where: Where = None, vectors: bool = False) -> Iterator[Chunk]:
         """The chunks that have one of the ids and pass the filter. None restricts nothing."""
 
     def write(self, chunks: list[Chunk], replacing: Replacing | None) -> None:
         """Store chunks by id, and remove the others that `replacing` names just before that."""
 
-    def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
+    def delete(self, ids: Ids, where: Where) -> int:
         """Remove what `find` would give, and return how many that was."""
 
     def count(self) -> int:

@@ -125,8 +125,7 @@ class HybridRRFRetriever(Narrowing, BaseRetriever, HybridRetriever):
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, k: int | None = None, filter: Any = None
     ) -> Documents:
-        plan, config = self.plan, var_child_runnable_config.get() or {}
-        plan.options.max_concurrency = self.max_concurrency or config.get("max_concurrency")
+        plan = self.plan.limited((var_child_runnable_config.get() or {}).get("max_concurrency"))
 
         def observe(name: str, leg: Leg, request: Request) -> Ranking:
             if not run_manager.handlers:

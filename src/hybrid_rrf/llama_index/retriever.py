@@ -22,6 +22,7 @@ from hybrid_rrf.core.plan import OPTION_NAMES, scope_of
 from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
 from hybrid_rrf.utils.introspection import definer
 
+Nodes = list[NodeWithScore]
 _REMOTE_DEFAULT = "text-embedding-ada-002"
 _dispatcher = get_dispatcher(__name__)
 
@@ -37,7 +38,7 @@ class _TakesTurns:
     This is a class apart, because an override in the retriever would be traced as a second span.
     """
 
-    async def aretrieve(self, str_or_query_bundle: str | QueryBundle) -> list[NodeWithScore]:
+    async def aretrieve(self, str_or_query_bundle: str | QueryBundle) -> Nodes:
         async with cast("HybridRetriever", self)._turn():
             return await cast("BaseRetriever", super()).aretrieve(str_or_query_bundle)
 
@@ -93,38 +94,32 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
             embedding = _chosen(embedding)
         return super().from_vector_store(store, embedding, **settings)
 
-    def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+    def _retrieve(self, query_bundle: QueryBundle) -> Nodes:
         return self._answer(query_bundle)
 
-    async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+    async def _aretrieve(self, query_bundle: QueryBundle) -> Nodes:
         # A subclass that changes only the sync search has that change here too.
         only_sync = definer(self, "_aretrieve") is HybridRRFRetriever
         only_sync &= definer(self, "_retrieve") is not HybridRRFRetriever
         return await off_loop(partial(self._retrieve if only_sync else self._answer, query_bundle))
 
-    def _answer(self, bundle: QueryBundle) -> list[NodeWithScore]:
+    def _answer(self, bundle: QueryBundle) -> Nodes:
         result = pipeline.search(self.plan, bundle.query_str, bundle=bundle, observe=_in_span)
         return [to_node(hit) for hit in result]
 
-    def _handle_recursive_retrieval(
-        self, query_bundle: QueryBundle, nodes: list[NodeWithScore]
-    ) -> list[NodeWithScore]:
+    def _handle_recursive_retrieval(self, query_bundle: QueryBundle, nodes: Nodes) -> Nodes:
         resolve, nodes = super()._handle_recursive_retrieval, self._held_to_bound(nodes)
         found = [resolve(query_bundle, [n]) if _is_link(n) else [n] for n in nodes]
         return self._held_to_filter(nodes, found)
 
-    async def _ahandle_recursive_retrieval(
-        self, query_bundle: QueryBundle, nodes: list[NodeWithScore]
-    ) -> list[NodeWithScore]:
+    async def _ahandle_recursive_retrieval(self, query_bundle: QueryBundle, nodes: Nodes) -> Nodes:
         resolve, nodes = super()._ahandle_recursive_retrieval, self._held_to_bound(nodes)
         if not any(map(_is_link, nodes)):
             return nodes
         found = [await resolve(query_bundle, [node]) for node in nodes]
         return await off_loop(partial(self._held_to_filter, nodes, found))
 
-    def _held_to_filter(
-        self, hits: list[NodeWithScore], found: list[list[NodeWithScore]]
-    ) -> list[NodeWithScore]:
+    def _held_to_filter(self, hits: Nodes, found: list[Nodes]) -> Nodes:
         """What an `IndexNode` stands for must pass the filter too, and takes its annotation."""
         kept: dict[str, NodeWithScore] = {}
         for hit, nodes in zip(hits, found, strict=True):

@@ -123,9 +123,12 @@ class StoreLeg(LlamaIndexLeg, StoreRetrieverLeg):
         if sent.ids and getattr(self.store, "flat_metadata", False):
             return sent
         # A store that holds lists may not look into them, so it is also searched with no filter.
-        # If it gave enough hits, that search is not widened.
+        # If it gave enough hits, that search is widened only once a list has come up.
         is_full = len(sent.ids) >= request.depth
         unsent = super().search(replace(request, filter=None) if is_full else request)
+        values = (hit.metadata.get(f.key) for hit in unsent.chunks() if hit for f in plain)
+        if is_full and any(isinstance(value, list) for value in values):
+            unsent = super().search(request)
         kept = unsent.passing(request.filter)
         if sent.ids and set(kept.ids) <= set(sent.ids):
             return sent

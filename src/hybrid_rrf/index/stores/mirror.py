@@ -21,8 +21,8 @@ from hybrid_rrf.core.legs import Ranking, Remote, Request
 from hybrid_rrf.core.nodes import node_fields
 from hybrid_rrf.core.settings import expect, is_number
 from hybrid_rrf.errors import StoreError
-from hybrid_rrf.filters.tree import NOTHING, Filter, passes, typed
-from hybrid_rrf.index.protocol import IndexSettings, Replacing, Store
+from hybrid_rrf.filters.tree import NOTHING, passes, typed
+from hybrid_rrf.index.protocol import Ids, IndexSettings, Replacing, Store, Where
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot
 from hybrid_rrf.index.stores.memory.store import MemoryStore
 from hybrid_rrf.utils.arrays import Array, check_dimension
@@ -68,9 +68,7 @@ class MirrorStore(Store):
             start(partial(self._catch_up, now))
         return MirrorView(self.backend, self._mirror.view())
 
-    def find(
-        self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
-    ) -> Iterator[Chunk]:
+    def find(self, ids: Ids = None, where: Where = None, vectors: bool = False) -> Iterator[Chunk]:
         if where == NOTHING:
             return iter(())
         backend = self.backend
@@ -90,7 +88,7 @@ class MirrorStore(Store):
             writer(self.backend).delete(list(old))
             self._copy([*written, *old])
 
-    def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
+    def delete(self, ids: Ids, where: Where) -> int:
         with self._lock:
             found = _ids(self.find(ids, where))
             writer(self.backend).delete(found)

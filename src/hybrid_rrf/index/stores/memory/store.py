@@ -2,14 +2,13 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from weakref import WeakSet
 
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import giving_way
-from hybrid_rrf.filters.tree import Filter
-from hybrid_rrf.index.protocol import IndexSettings, Replacing, Store
+from hybrid_rrf.index.protocol import Ids, IndexSettings, Replacing, Store, Where
 from hybrid_rrf.index.records import Row
 from hybrid_rrf.index.stores.memory.snapshot import Snapshot
 from hybrid_rrf.utils.arrays import check_dimension
@@ -32,9 +31,7 @@ class MemoryStore(Store):
     def view(self) -> Snapshot:
         return self._snapshot
 
-    def find(
-        self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
-    ) -> Iterator[Chunk]:
+    def find(self, ids: Ids = None, where: Where = None, vectors: bool = False) -> Iterator[Chunk]:
         snapshot = self.view()
         return snapshot.chunks(snapshot.select(ids, where), vectors)
 
@@ -49,7 +46,7 @@ class MemoryStore(Store):
             if rows or removed:
                 self._apply(rows, list(removed))
 
-    def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
+    def delete(self, ids: Ids, where: Where) -> int:
         with self._transaction() as before:
             removed = before.ids(ids, where)
             if removed:

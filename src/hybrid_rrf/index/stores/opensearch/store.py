@@ -17,7 +17,7 @@ from hybrid_rrf.core.fusion import holds_one_word
 from hybrid_rrf.core.legs import Ranking, Remote, Request
 from hybrid_rrf.errors import BulkError, StoreError
 from hybrid_rrf.filters.tree import EVERYTHING, Filter, passes
-from hybrid_rrf.index.protocol import IndexSettings, Replacing, Store
+from hybrid_rrf.index.protocol import Ids, IndexSettings, Replacing, Store, Where
 from hybrid_rrf.index.stores.opensearch import filter_terms, schema
 from hybrid_rrf.index.stores.opensearch.filter_terms import Json, any_value, join, negate, wider
 from hybrid_rrf.lexical import analysis
@@ -76,9 +76,7 @@ class OpenSearchStore(Store):
     def view(self) -> "OpenSearchView":
         return OpenSearchView(self)
 
-    def find(
-        self, ids: Sequence[str] | None = None, where: Filter | None = None, vectors: bool = False
-    ) -> Iterator[Chunk]:
+    def find(self, ids: Ids = None, where: Where = None, vectors: bool = False) -> Iterator[Chunk]:
         chunks = map(schema.to_chunk, self._candidates(ids, where, schema.source_fields(vectors)))
         return (chunk for chunk in chunks if passes(where, chunk.fields))
 
@@ -93,7 +91,7 @@ class OpenSearchStore(Store):
         # Last, so that a failure loses nothing. A chunk may have changed hands meanwhile.
         self._delete(list(replaced), None, lambda chunk: old.get(chunk.id) == repr(chunk.fields))
 
-    def delete(self, ids: Sequence[str] | None, where: Filter | None) -> int:
+    def delete(self, ids: Ids, where: Where) -> int:
         return self._delete(ids, where, lambda chunk: passes(where, chunk.fields))
 
     def count(self) -> int:
@@ -134,9 +132,7 @@ class OpenSearchStore(Store):
                 f"rewritten. Open it once with a client that may write. {error}"
             ) from None
 
-    def _delete(
-        self, ids: Sequence[str] | None, where: Filter | None, goes: Callable[[Chunk], bool]
-    ) -> int:
+    def _delete(self, ids: Ids, where: Where, goes: Callable[[Chunk], bool]) -> int:
         fields = schema.source_fields(vectors=False)
         found = self._candidates(ids, where, fields)
         return self._change(found, fields, lambda c: {"_op_type": "delete"} if goes(c) else None)
@@ -144,9 +140,7 @@ class OpenSearchStore(Store):
     def _change(self, found: Iterator[Json], fields: list[str], act: Callable[[Chunk], Any]) -> int:
         return self.cluster.change(found, fields, lambda document: act(schema.to_chunk(document)))
 
-    def _candidates(
-        self, ids: Sequence[str] | None, where: Filter | None, fields: list[str]
-    ) -> Iterator[Json]:
+    def _candidates(self, ids: Ids, where: Where, fields: list[str]) -> Iterator[Json]:
         """The documents that may pass. Only their metadata can settle it."""
         if ids is not None:
             return self.cluster.get(map(schema.document_id, dict.fromkeys(ids)), fields)
@@ -238,7 +232,7 @@ class OpenSearchView(Remote):
         query = schema.semantic_query(vector, request.depth, self._eligible(request.filter), knn)
         return self._rank(query, request, "cosine", lambda score: schema.cosine(score, knn))
 
-    def _eligible(self, where: Filter | None) -> Json:
+    def _eligible(self, where: Where) -> Json:
         """A query for exactly the chunks that pass. The first leg to ask makes it for both."""
         where = where or EVERYTHING
         with self._translating:
