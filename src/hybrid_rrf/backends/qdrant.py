@@ -132,10 +132,11 @@ class QdrantBackend(Assisting):
 
     def _exists(self) -> bool:
         """LlamaIndex creates the collection with the first node. Once seen, it is not asked for."""
-        return bool(
-            self._vector.cache_info().currsize
-            or (self._call("collection_exists") and self._vector())
-        )
+        was_seen = self._vector.cache_info().currsize > 0
+        if not (was_seen or self._call("collection_exists")):
+            return False
+        self._vector()  # which marks it as seen
+        return True
 
     def _call(self, method: str, **arguments: Any) -> Any:
         answer = getattr(self._client, method)(self._store.collection_name, **arguments)

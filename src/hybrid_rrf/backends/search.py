@@ -113,8 +113,8 @@ def admitted(store: Any, backend: Backend, chunks: Sequence[Chunk]) -> list[bool
 
     # The store has ids of its own for the chunks, so they are found by their text.
     same_text = with_texts(store, {chunk.text for _, chunk in others}, whole.get, whole.scan)
-    ids = [str(twin.id) for twin in same_text]
-    twins = twins_among((chunk for _, chunk in others), backend.get(ids))
+    ids = dict.fromkeys(str(twin.id) for twin in same_text)
+    twins = twins_among((chunk for _, chunk in others), backend.get(list(ids)))
     for at, chunk in others:
         verdicts[at] = chunk.id not in ids and id(chunk) in twins
     return verdicts
