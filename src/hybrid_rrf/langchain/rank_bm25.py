@@ -1,6 +1,5 @@
 """A small rank-bm25 retriever, so that nothing here needs `langchain-community`."""
 
-import asyncio
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -15,6 +14,7 @@ from rank_bm25 import BM25Okapi
 
 from hybrid_rrf.adapters.bm25 import RankBM25Leg
 from hybrid_rrf.adapters.langchain.runnables import to_documents
+from hybrid_rrf.core.concurrency import off_loop
 from hybrid_rrf.core.legs import Request
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.langchain.binding import Narrowing
@@ -62,5 +62,5 @@ class RankBM25Retriever(Narrowing, BaseRetriever):
         return to_documents(RankBM25Leg(self).search(request).chunks())
 
     async def _aget_relevant_documents(self, query: str, *, run_manager: Any, **more: Any) -> Any:
-        search = partial(self._get_relevant_documents, query, **more)
-        return await asyncio.to_thread(search, run_manager=run_manager.get_sync())
+        more["run_manager"] = run_manager.get_sync()
+        return await off_loop(partial(self._get_relevant_documents, query, **more))
