@@ -43,8 +43,8 @@ from support import (
 )
 
 from hybrid_rrf import HybridRRFRetriever, assign_ids
-from hybrid_rrf.backends import postgres
 from hybrid_rrf.backends.contract import CHUNKS, DIMENSION, QUERY, BackendContract
+from hybrid_rrf.backends.postgres import backend as postgres
 from hybrid_rrf.backends.registry import backend_for
 from hybrid_rrf.core.concurrency import off_loop
 from hybrid_rrf.filters.syntax import parse_filter

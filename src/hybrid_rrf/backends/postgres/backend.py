@@ -1,4 +1,4 @@
-"""Postgres with pgvector. The stores' own queries stop short under an index, so we write SQL."""
+"""Search and read a table."""
 
 import re
 import time
@@ -11,8 +11,7 @@ import numpy as np
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB, JSONPATH
 
-from hybrid_rrf.backends import postgres_table
-from hybrid_rrf.backends.postgres_table import Table, untyped
+from hybrid_rrf.backends.postgres.table import Table, untyped
 from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Watched
 from hybrid_rrf.backends.pushdown import SIGNS, Dialect, is_sendable, pushable
 from hybrid_rrf.core.chunks import Chunk
@@ -22,7 +21,6 @@ from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.translation import translate
 from hybrid_rrf.filters.tree import Condition, Filter
 from hybrid_rrf.utils.arrays import Array
-from hybrid_rrf.utils.introspection import is_a
 
 _PAGE, _MOST_VALUES, _MOST_EF_SEARCH, _FACTS_SECONDS = 2000, 1000, 1000, 10
 # For each of pgvector's operators: its metric, and the score for one of its distances.
@@ -223,19 +221,3 @@ def _is_among(column: Any, ids: Sequence[str], uuids: bool = False) -> Any:
 
 def _json(value: Any) -> Any:
     return sa.cast(sa.literal(value, JSONB), JSONB)
-
-
-def attach(store: Any, index: Any) -> Backend | None:
-    """None for a store that searches text too, embeds in the database or rewrites its queries."""
-    if is_a(store, "langchain_postgres.vectorstores", "PGVector"):
-        return Postgres(postgres_table.of_pgvector(store), store.embeddings, matches_in_lists=True)
-    if is_a(store, "langchain_postgres.v2.vectorstores", "PGVectorStore"):
-        inner = store._PGVectorStore__vs
-        if inner.hybrid_search_config or hasattr(store.embeddings, "embed_query_inline_template"):
-            return None
-        return Postgres(postgres_table.of_pgvector_store(inner, store._engine), store.embeddings)
-    return (
-        None
-        if store._customize_query_fn
-        else LlamaIndexPostgres(postgres_table.of_llama_index(store))
-    )
