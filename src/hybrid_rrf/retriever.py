@@ -113,7 +113,10 @@ class HybridRetriever(Options):
     @classmethod
     def from_vector_store(cls, store: Any, embedding: Any = ..., **settings: Any) -> Self:
         """Hybrid search on a store that is already filled. See `HybridIndex.from_vector_store`."""
-        index = HybridIndex.from_vector_store(store, embedding, **_index_options(settings))
+        where = settings.get("filter", settings.get("filters"))
+        options = _index_options(settings) | {"lexical": settings.pop("lexical", "auto")}
+        index: Any = HybridIndex.from_vector_store(store, embedding, filter=where, **options)
+        index._store.where = None  # the retriever applies its filter, which a config may replace
         return cls._over(index, settings)
 
     from_chroma = from_vector_store

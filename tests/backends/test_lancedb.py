@@ -188,7 +188,3 @@ def test_a_node_that_was_added_twice_is_served_once_as_last_written(filled):
     for text in ("first", "edited"):
         index.insert_nodes(nodes_of(documents_of([replace(CHUNKS[0], text=text)])))
     assert [hit.text for hit in retriever.search("first")] == ["edited"]
-
-
-def test_hybrid_search_has_no_backend(filled):
-    assert backend_for(filled([], query_type="hybrid")) is None

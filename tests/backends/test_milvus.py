@@ -15,7 +15,7 @@ from backends.filled import (
 )
 from hypothesis import given, settings
 from langchain_core.indexing import InMemoryRecordManager, index
-from langchain_milvus import BM25BuiltInFunction, Milvus
+from langchain_milvus import Milvus
 from llama_index.core import StorageContext, VectorStoreIndex
 from pymilvus import DataType
 from store_suite import StoreSuite, named, nodes_of, teams
@@ -103,8 +103,7 @@ VARIED = [document.metadata for document in varied_documents(SCALARS + LISTS + N
 
 def as_on_a_server(backend):
     """Send the expressions that a Milvus server would get, which Lite evaluates too."""
-    schema = backend._schema()
-    backend._schema = lambda: replace(schema, is_lite=False)
+    backend._is_lite = backend.shows_edits = False
 
 
 @pytest.fixture(scope="module", params=["dynamic", "llama_index", "server"])
@@ -265,8 +264,6 @@ def test_ids_that_the_store_makes(database):
 
 
 def test_set_ups_that_we_cannot_serve_have_no_backend(database):
-    hybrid = {"builtin_function": BM25BuiltInFunction(), "vector_field": ["dense", "sparse"]}
-    assert backend_for(database.langchain([], **hybrid)) is None
     assert backend_for(database.langchain([], metadata_field="metadata")) is None
     assert backend_for(database.llama_store(enable_dense=False, enable_sparse=True)) is None
 

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -24,7 +23,6 @@ from hypothesis import given, settings
 from langchain_core.documents import Document
 from langchain_core.indexing import InMemoryRecordManager, index
 from langchain_postgres import Column, PGEngine, PGVector, PGVectorStore
-from langchain_postgres.v2.hybrid_search_config import HybridSearchConfig
 from langchain_postgres.v2.indexes import DistanceStrategy, HNSWQueryOptions
 from llama_index.core import StorageContext, VectorStoreIndex
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters
@@ -332,8 +330,8 @@ def test_the_count_is_reached_under_an_index(database, kind, method, without_ind
     chunks = chunks_with(TENANTS)
     backend = database.backend(kind, chunks)
     add_index(database, method)
-    before_0_8 = SimpleNamespace(**backend._facts()._asdict() | {"goes_on": False})
-    assert before_0_8.has_index and backend._facts().goes_on
+    before_0_8 = replace(backend._facts(), goes_on=False)
+    assert before_0_8.vector_index and backend._facts().goes_on
     for _ in range(2):
         rare = backend.nearest(QUERY, 20, parse_filter({"tenant": "rare"}))
         assert rare.ids == nearest_ids(chunks[::20], 20)
@@ -349,17 +347,17 @@ def test_one_scan_of_the_index_serves_a_common_tenant(database, kind, without_in
     backend = database.backend(kind, chunks_with(TENANTS))
     add_index(database, "hnsw")
     run, sent = backend.table.run, []
-    backend.table.run = lambda *statements: sent.append(statements) or run(*statements)
+    backend.table.run = lambda *sql, **values: sent.append((sql, values)) or run(*sql, **values)
     assert len(backend.nearest(QUERY, 100, parse_filter({"tenant": "usual"})).ids) == 100
-    [_, search] = sent  # after the facts about the table
+    [_, (search, values)] = sent  # after the facts about the table
     scans = sa.text("SELECT pg_stat_get_xact_numscans(CAST('near' AS regclass))")
-    assert run(*search, scans)[0][0] > 0
+    assert run(*search, scans, **values)[0][0] > 0
 
 
 def test_the_stores_own_index_options_are_kept(database):
     options = HNSWQueryOptions(ef_search=300)
     backend = database.backend("pgvector_store", CHUNKS[:1], index_query_options=options)
-    statements = [backend._settings(10, True), sa.text("SHOW hnsw.ef_search")]
+    statements = [backend._settings(10, backend._facts()), sa.text("SHOW hnsw.ef_search")]
     assert backend.table.run(*statements) == [("300",)]
 
 
@@ -402,8 +400,6 @@ def test_reading_creates_no_table(database):
 
 def test_set_ups_that_we_cannot_serve_have_no_backend(database):
     assert backend_for(database.llama_store(customize_query_fn=lambda query, *_: query)) is None
-    hybrid = database.pgvector_store([], hybrid_search_config=HybridSearchConfig())
-    assert backend_for(hybrid) is None
 
 
 async def async_only_store(database, kind, chunks):

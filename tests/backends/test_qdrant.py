@@ -20,7 +20,7 @@ from backends.filled import (
     numbered,
 )
 from hypothesis import given
-from langchain_qdrant import QdrantVectorStore, RetrievalMode
+from langchain_qdrant import QdrantVectorStore
 from llama_index.core import VectorStoreIndex
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters
 from llama_index.vector_stores.qdrant import QdrantVectorStore as LlamaQdrant
@@ -306,6 +306,8 @@ def server():
             asked = models.ScrollRequest(**body)
             points, _ = local.scroll("chunks", asked.filter, 999, with_vectors=asked.with_vector)
             return {"points": points}
+        if last_step == "count":
+            return local.count("chunks")
         if last_step == "points":
             return local.retrieve("chunks", body["ids"], with_vectors=body["with_vector"])
         return {"exists": True} if last_step == "exists" else local.get_collection("chunks")
@@ -355,9 +357,3 @@ def test_our_filter_does_not_replace_metadata_filters_that_only_the_store_can_re
     assert {hit.id for hit in retriever.search("text", filter={"n": {"$lt": 5}})} == numbered(
         [0, 3]
     )
-
-
-def test_hybrid_mode_has_no_backend():
-    store = langchain_store(CHUNKS[:1])
-    store.retrieval_mode = RetrievalMode.HYBRID
-    assert backend_for(store) is None

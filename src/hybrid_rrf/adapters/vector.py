@@ -10,6 +10,7 @@ from hybrid_rrf.adapters.restrictions import FILTER_NAMES, given, read_filter, u
 from hybrid_rrf.adapters.retriever import RetrieverLeg
 from hybrid_rrf.backends.protocol import Assisting, Backend
 from hybrid_rrf.backends.search import Diversity, ListedStoreLeg, admitted, nearest_eligible
+from hybrid_rrf.backends.words import as_set_up
 from hybrid_rrf.core import legs
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import once
@@ -73,8 +74,11 @@ class BackendLeg(ListedStoreLeg):
         ours = (r.for_owner for r in restrictions if isinstance(r, StoreFilter))
         request = replace(request, filter=all_of(request.filter, *ours))
         if embed and not any(isinstance(r, OpaqueFilter) for r in restrictions):
-            vector = once((self, request.query), partial(request.vector, embed))
-            return nearest_eligible(backend, vector, request.depth, request.filter, mmr)
+            vector = partial(once, (self, request.query), partial(request.vector, embed))
+            if backend.mode == "dense" or mmr:
+                return nearest_eligible(backend, vector(), request.depth, request.filter, mmr)
+            if "score_threshold" not in arguments:
+                return as_set_up(backend, vector, request)
         if isinstance(backend, Assisting):
             ranking = self._leg.search_through(backend, request)
         else:

@@ -7,6 +7,7 @@ from hybrid_rrf.backends.protocol import (
     Assisting,
     Backend,
     Metric,
+    TextSearch,
     Watched,
     Writable,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "Backend",
     "Dialect",
     "Metric",
+    "TextSearch",
     "Watched",
     "Writable",
     "backend_for",

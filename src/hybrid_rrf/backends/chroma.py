@@ -3,14 +3,14 @@
 import json
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from chromadb.api.types import validate_where
 
-from hybrid_rrf.backends.facts import recent
+from hybrid_rrf.backends.facts import after_fork, recent
 from hybrid_rrf.backends.protocol import (
     COSINE,
     EUCLIDEAN,
@@ -18,6 +18,7 @@ from hybrid_rrf.backends.protocol import (
     Assisting,
     Backend,
     Metric,
+    Watched,
     Writable,
 )
 from hybrid_rrf.backends.pushdown import Dialect, is_sendable
@@ -51,7 +52,7 @@ _SMALL_COLLECTION = 2000
 _SPACES = {"cosine": (COSINE, 1), "ip": (INNER_PRODUCT, 1), "l2": (EUCLIDEAN, 2)}
 
 
-class ChromaBackend(Assisting, Writable):
+class ChromaBackend(Assisting, Watched, Writable):
     """Searches give ids alone, since reading text costs Chroma the most."""
 
     filters_slowly = True
@@ -65,6 +66,9 @@ class ChromaBackend(Assisting, Writable):
             negation_keeps_missing=True,
         )
         self.embedding = getattr(store, "embeddings", None) or _own_function(self._collection)
+        if session := getattr(self._collection._client, "_session", None):  # on a server
+            self.shows_edits = False
+            after_fork(session, lambda http: http._transport.close())
 
     @property
     def metric(self) -> Metric:  # type: ignore[override]
@@ -105,6 +109,13 @@ class ChromaBackend(Assisting, Writable):
 
     def scan(self, where: Filter | None = None, vectors: bool = False) -> Iterator[Chunk]:
         return self._chunks(None, where, vectors)
+
+    def version(self) -> Hashable:
+        return None if self.shows_edits else self._collection.count()
+
+    def stamps(self) -> Mapping[str, Hashable] | None:
+        ids = (id_ for rows in self._read(None, [], self.scope) for id_ in rows["ids"])
+        return None if self.shows_edits else dict.fromkeys(ids)
 
     def written_filter(self) -> Filter | None:
         where = super().written_filter()

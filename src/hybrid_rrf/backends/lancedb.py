@@ -5,30 +5,43 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from lancedb.index import FTS
+from lancedb.query import MatchQuery
 
-from hybrid_rrf.backends.protocol import COSINE, EUCLIDEAN, INNER_PRODUCT, Backend, Metric, Watched
+from hybrid_rrf.backends.protocol import (
+    COSINE,
+    EUCLIDEAN,
+    INNER_PRODUCT,
+    AtHand,
+    Backend,
+    Metric,
+    TextSearch,
+    Watched,
+)
 from hybrid_rrf.backends.pushdown import SIGNS, Dialect, is_sendable, pushable
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.legs import Ranking, Remote
+from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.nodes import from_flat
+from hybrid_rrf.errors import StoreError
 from hybrid_rrf.filters.translation import joined, translate
 from hybrid_rrf.filters.tree import Condition, Filter
 from hybrid_rrf.utils.arrays import Array, pages
 
 _PAGE = 2000
+_MODES: dict[str, Any] = {"vector": "dense", "fts": "sparse", "hybrid": "hybrid"}
 _METRICS = {None: EUCLIDEAN, "l2": EUCLIDEAN, "cosine": COSINE, "dot": INNER_PRODUCT}
 # The kind of value in each type of field that LlamaIndex makes for flat metadata.
 _KINDS = {"string": "string", "int64": "number", "double": "number", "bool": "boolean"}
 
 
-class LanceBackend(Backend, Watched):
+class LanceBackend(Backend, TextSearch, Watched):
     """Metadata is one column of structs, with a field of one type for each key."""
 
     # The store ignores node_ids, which `as_retriever` fills.
     dialect = Dialect(restricting={"where"}, harmless={"node_ids"})
 
     def __init__(self, store: Any) -> None:
-        self._store = store
+        self._store, self.mode = store, _MODES[store.query_type]
 
     @property
     def metric(self) -> Metric:  # type: ignore[override]
@@ -40,17 +53,34 @@ class LanceBackend(Backend, Watched):
         store, table, distance = self._store, self._latest(), self._indexed_by()
         query = table.search(vector, store.vector_column_name).distance_type(distance or "l2")
         query, exact = self._narrowed(query.limit(count).nprobes(store.nprobes), where, "_distance")
-        rows = query.refine_factor(store.refine_factor).to_arrow()
+        rows = query.with_row_id(True).refine_factor(store.refine_factor).to_arrow()
         if len(rows) < count and distance:  # the partitions that were probed held too few
             rows = query.bypass_vector_index().to_arrow()
-        metric, ids = _METRICS[distance], rows["id"].to_pylist()
-        scores = (1 - rows["_distance"].to_numpy() / (2 if metric is EUCLIDEAN else 1)).tolist()
-        positions = {id_: at for at, id_ in reversed(list(enumerate(ids)))}
+        metric = _METRICS[distance]
+        scores = 1 - rows["_distance"].to_numpy() / (2 if metric is EUCLIDEAN else 1)
+        return self._ranking(rows, scores.tolist(), metric.name, exact)
 
-        def find(wanted: Sequence[str]) -> Iterator[Chunk]:
-            return self._chunks(rows.take([positions[id_] for id_ in wanted]))
+    def has_text_index(self) -> bool:
+        return self._store._table is not None and any(
+            index.index_type == "FTS" and index.columns == [self._store.text_key]
+            for index in self._latest().list_indices()
+        )
 
-        return Ranking(ids, scores, metric.name, source=Remote(find), filtered=exact)
+    def matching(self, query: str, count: int, where: Filter | None) -> Ranking:
+        if self._store._table is None:
+            return Ranking.of([], [])
+        # A plain string would be parsed for quotation marks.
+        words = MatchQuery(query, self._store.text_key)  # type: ignore[call-arg]
+        search = self._latest().search(words, query_type="fts")
+        search, exact = self._narrowed(search.limit(count).with_row_id(True), where, "_score")
+        rows = search.to_arrow()
+        return self._ranking(rows, rows["_score"].to_pylist(), "bm25", exact)
+
+    def create_text_index(self, language: str) -> None:
+        if self._store._table is None:
+            raise StoreError("The store has no table yet. Add a node to it, and then try again.")
+        if not self.has_text_index():
+            self._latest().create_index(self._store.text_key, config=FTS(language=language.title()))
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         for page in pages(filter(is_sendable, ids), _PAGE):
@@ -73,19 +103,33 @@ class LanceBackend(Backend, Watched):
         return table.version, table.stats()["total_bytes"]
 
     def stamps(self) -> Mapping[str, Hashable] | None:
-        if (table := self._store._table) is None:
+        if not hasattr(self._store._table, "to_lance"):  # as in the cloud
             return None
-        # Rows never change in place: a write gives a row a new address.
-        created = self._latest().list_versions()[0]["timestamp"]
-        rows = table.search().select(["id", "_rowaddr"]).limit(None).to_list()
-        return {row["id"]: (created, row["_rowaddr"]) for row in rows}
+        # A write gives a row a new address, or its fragment a new file.
+        table = self._latest()
+        fragments = table.to_lance().get_fragments()
+        files = {
+            one.fragment_id: tuple(file.path for file in one.data_files()) for one in fragments
+        }
+        query, _ = self._narrowed(table.search().limit(None), self.scope)
+        rows = query.select(["id", "_rowaddr"]).to_list()
+        return {row["id"]: (files.get(row["_rowaddr"] >> 32), row["_rowaddr"]) for row in rows}
 
     def _latest(self) -> Any:
         """The table with other programs' writes, unless the user has checked out a version."""
         table = self._store.table
-        if getattr(table, "_checkout_version", "remote") is None:
+        if not hasattr(table, "_checkout_version"):  # before 0.34, a handle does not tell
+            return self._store.client.open_table(table.name)
+        if table._checkout_version is None:
             table.checkout_latest()
         return table
+
+    def _ranking(self, rows: Any, scores: list[float], kind: str, exact: bool) -> Ranking:
+        """Of rows with one id, the last that was written stands for all."""
+        ids = rows["id"].to_pylist()
+        newest = {ids[at]: at for at in np.argsort(rows["_rowid"].to_numpy()).tolist()}
+        source = AtHand(lambda wanted: self._chunks(rows.take([newest[id_] for id_ in wanted])))
+        return Ranking(ids, scores, kind, source=source, filtered=exact)
 
     def _indexed_by(self) -> Any:
         """The distance of the table's vector index, by which a search ranks, if it has one."""
@@ -145,6 +189,6 @@ def _join(needs_all: bool, clauses: list[str]) -> str:
     return (" AND " if needs_all else " OR ").join(f"({clause}\n)" for clause in clauses)
 
 
-def attach(store: Any, index: Any) -> Backend | None:
-    """Full-text and hybrid search are other searches, which the store must run."""
-    return LanceBackend(store) if store.query_type == "vector" else None
+def attach(store: Any, index: Any) -> Backend:
+    """The backend for LlamaIndex's store."""
+    return LanceBackend(store)

@@ -1,12 +1,14 @@
 """Milvus, through either framework's store. Both have a blocking client, which serves all calls."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+from pymilvus import MilvusException  # type: ignore[import-untyped]
 
 from hybrid_rrf.backends.facts import recent
 from hybrid_rrf.backends.protocol import (
@@ -16,8 +18,10 @@ from hybrid_rrf.backends.protocol import (
     Assisting,
     Backend,
     Metric,
+    TextSearch,
+    Watched,
 )
-from hybrid_rrf.backends.pushdown import SIGNS, Dialect, is_sendable, pushable
+from hybrid_rrf.backends.pushdown import SIGNS, Dialect, accepted, is_sendable, pushable
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Ranking
 from hybrid_rrf.core.nodes import from_flat
@@ -26,8 +30,10 @@ from hybrid_rrf.filters.tree import Condition, Filter, typed
 from hybrid_rrf.utils.arrays import Array, pages
 from hybrid_rrf.utils.introspection import is_a
 
+_BM25 = "BM25BuiltInFunction"
 _METRICS = {"COSINE": COSINE, "IP": INNER_PRODUCT, "L2": EUCLIDEAN}
 _PAGE, _MOST_HITS, _MOST_VALUES, _FEW_ROWS = 4096, 16_384, 256, 1000
+_MOST_ON_ZILLIZ = 1024  # hits, on its free and serverless clusters
 _PUSHED_TYPES = {"VARCHAR": str, "INT64": int, "INT32": int, "DOUBLE": float, "BOOL": bool}
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 _KEYWORDS = r"and|or|not|in|is|like|null|true|false|exists|iso|interval|threshold|random_sample"
@@ -44,19 +50,19 @@ class Schema:
     vectors: set[str]
     about: Mapping[str, Any]
     index: Mapping[str, Any]
-    is_lite: bool
 
 
-class Milvus(Assisting):
+class Milvus(Assisting, TextSearch, Watched):
     """LangChain's store, and all that LlamaIndex's shares with it."""
 
     EXPRESSION, PARTITIONS, PARAMETERS = "expr", "partition_names", "param"
     dialect = Dialect(restricting={EXPRESSION, PARTITIONS}, harmless={PARAMETERS})
     holds_nodes = False
 
-    def __init__(self, store: Any, text: str, vector: str, parameters: str) -> None:
-        self.store, self._text, self._vector, self._parameters = store, text, vector, parameters
-        self.embedding = getattr(store, "embeddings", None)
+    def __init__(self, store: Any, uri: str, text: str, vector: str, sparse: str | None) -> None:
+        self.store, self._text, self._vector, self._sparse = store, text, vector, sparse
+        self._is_lite = self.shows_edits = uri.endswith(".db")  # which is read again at no charge
+        self._most_hits = _MOST_ON_ZILLIZ if "zilliz" in uri else _MOST_HITS
         self._list_keys: set[str] = set()  # the keys under which we have met a list
         self._short: set[tuple[str, int]] = set()  # searches that few rows pass
 
@@ -72,14 +78,13 @@ class Milvus(Assisting):
         if not (schema := self._schema()):
             return self.ranking([], [])
         expression = self._expression(schema, where)
-        given = self.arguments.get(self.PARAMETERS) or getattr(self.store, self._parameters) or {}
+        given = self.arguments.get(self.PARAMETERS) or self._tuning() or {}
+        given = given[0] if isinstance(given, list) else given  # the dense field comes first
         tuning = dict(given.get("params", given))
         if "ef" in tuning:  # a server refuses one below the count
             tuning["ef"] = max(tuning["ef"], count)
-        if count <= _MOST_HITS and (expression, count) not in self._short:
-            options = self._options(schema, expression) | {"limit": count}
-            options |= {"anns_field": self._vector, "search_params": {"params": tuning}}
-            [hits] = self.store.client.search(data=[vector.tolist()], **options)
+        if count <= self._most_hits and (expression, count) not in self._short:
+            hits = self._search(schema, self._vector, vector.tolist(), count, where, tuning)
             if len(hits) == count or schema.index["index_type"] == "FLAT" or "radius" in tuning:
                 scores = np.array([hit["distance"] for hit in hits])
                 scores = 1 - scores / 2 if self.metric is EUCLIDEAN else scores
@@ -94,6 +99,21 @@ class Milvus(Assisting):
             self._short.add((expression, count))  # next time, skip the index
         return self.ranking(chunks, self.metric.of(chunks, vector)).first(count)
 
+    def has_text_index(self) -> bool:
+        return self._sparse is not None
+
+    def matching(self, query: str, count: int, where: Filter | None) -> Ranking:
+        if not (schema := self._schema()):
+            return Ranking.of([], [])
+        encode = getattr(
+            getattr(self.store, "sparse_embedding_function", None), "encode_queries", None
+        )
+        asked = encode([query])[0] if encode else query.replace("\0", " ")
+        hits = self._search(schema, self._sparse, asked, min(count, self._most_hits), where, {})
+        chunks = [self._chunk(schema, hit["entity"]) for hit in hits]
+        ranking = self.ranking(chunks, [abs(hit["distance"]) for hit in hits])
+        return replace(ranking, score_kind="sparse" if encode else "bm25")
+
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         if not ids or not (schema := self._schema()):
             return
@@ -102,23 +122,27 @@ class Milvus(Assisting):
             keys = [
                 int(k) for k in keys if re.fullmatch("0|-?[1-9][0-9]*", k) and abs(int(k)) < 2**63
             ]
-        for page in pages(keys, _PAGE):
+        for page in pages(keys, min(_PAGE, self._most_hits)):
             expression = _join(True, [self._expression(schema, None), _among(schema.primary, page)])
             rows = self.store.client.query(**self._options(schema, expression, vectors))
             yield from (self._chunk(schema, row) for row in rows)
 
     def scan(self, where: Filter | None = None, vectors: bool = False) -> Iterator[Chunk]:
-        # As pymilvus's `query_iterator`, which breaks on an id with a quote or a backslash.
-        after = ""
-        while schema := self._schema():
-            expression = _join(True, [after, self._expression(schema, where)])
-            options = self._options(schema, expression, vectors)
-            page = list(self.store.client.query(limit=_PAGE, iterator="True", **options))
-            yield from (self._chunk(schema, row) for row in page)
-            # A server drops repeated ids, so any page can be a bit short.
-            if len(page) < _PAGE // 2:
-                return
-            after = f"{schema.primary} > {_literal(max(row[schema.primary] for row in page))}"
+        if schema := self._schema():
+            outputs = self._options(schema, "", vectors)["output_fields"]
+            yield from (self._chunk(schema, row) for row in self._rows(schema, where, outputs))
+
+    def version(self) -> Hashable:
+        if self.shows_edits or not (schema := self._schema()):
+            return None
+        options = self._options(schema, "") | {"output_fields": ["count(*)"]}
+        return int(self.store.client.query(**options)[0]["count(*)"])
+
+    def stamps(self) -> Mapping[str, Hashable] | None:
+        if self.shows_edits or not (schema := self._schema()):
+            return None
+        rows = self._rows(schema, self.scope, [schema.primary])
+        return dict.fromkeys(str(row[schema.primary]) for row in rows)
 
     def written_filter(self) -> Filter | None:
         found = _EQUALITY.fullmatch(self.arguments.get(self.EXPRESSION, ""))
@@ -133,6 +157,45 @@ class Milvus(Assisting):
         if self.holds_nodes or not schema:
             return chunk
         return self._chunk(schema, chunk.metadata | {self._text: chunk.text})
+
+    def _search(
+        self, schema: Schema, field: Any, query: Any, count: int, where: Filter | None, tuning: Any
+    ) -> Any:
+        asked = {"anns_field": field, "search_params": {"params": tuning}, "limit": count}
+        search = partial(self.store.client.search, data=[query], **asked)
+        [hits], _ = self._sent(schema, lambda text: search(**self._options(schema, text)), where)
+        return hits
+
+    def _rows(self, schema: Schema, where: Filter | None, outputs: list[str]) -> Iterator[Any]:
+        """As pymilvus's `query_iterator`, which breaks on an id with a quote or a backslash."""
+        size, after = min(_PAGE, self._most_hits), ""
+
+        def read(expression: str) -> list[Any]:
+            options = self._options(schema, _join(True, [after, expression]))
+            options |= {"output_fields": outputs, "limit": size, "iterator": "True"}
+            return list(self.store.client.query(**options))
+
+        while True:
+            page, where = self._sent(schema, read, where)
+            yield from page
+            if len(page) < size // 2:  # a server drops repeated ids, so any page can be a bit short
+                return
+            after = f"{schema.primary} > {_literal(max(row[schema.primary] for row in page))}"
+
+    def _sent(self, schema: Schema, ask: Callable[[str], Any], where: Filter | None) -> Any:
+        """An older server refuses some of the functions that look into lists."""
+
+        def probe(part: Filter) -> None:
+            self.store.client.query(
+                limit=1, **self._options(schema, self._expression(schema, part))
+            )
+
+        return accepted(
+            lambda part: ask(self._expression(schema, part)), probe, where, (MilvusException,)
+        )
+
+    def _tuning(self) -> Any:
+        return self.store.search_config if self.holds_nodes else self.store.search_params
 
     def _restrictions(self) -> list[str]:
         return [self.arguments.get(self.EXPRESSION, "")]
@@ -149,22 +212,26 @@ class Milvus(Assisting):
             return None
         if key == "_node_content":  # `pushable` looks for a key in a stored node
             return f"{key} like {_literal(f'%{values[0]}%')}"
-        if (op != "$in" and op not in SIGNS) or len(values) > _MOST_VALUES:
+        if op not in ("$in", *SIGNS) or (self._is_lite and len(values) > _MOST_VALUES):
             return None
+        is_fixed = key in schema.types or not schema.about["enable_dynamic_field"]
+        lists = [list(same) for _, same in groupby(sorted(values, key=_type_name), _type_name)]
         tests = [f"{key} {SIGNS.get(op, '==')} {_literal(value)}" for value in values]
-        if key in schema.types or not schema.about["enable_dynamic_field"]:
+        if op == "$in" and (is_fixed or not self._is_lite):  # Lite's `in` fails on a stored list
+            tests = [_among(key, same) for same in lists]
+        if is_fixed:
             fits = {type(value) for value in values} == {
                 _PUSHED_TYPES.get(schema.types.get(key, ""))
             }
             return " or ".join(tests) if fits else None
-        if schema.is_lite and key not in self._list_keys:
+        if self._is_lite and key not in self._list_keys:
             # Milvus Lite is several times slower if asked to look inside lists. So until we meet
             # one under this key, we let all lists pass, as values of the wrong type.
             tests.append(f'not ({key} like "%")' if type(values[0]) is str else f"{key} * 0 != 0")
         elif op in SIGNS:
             tests.append(f"array_length({key}) > 0")
         else:
-            tests += [f"json_contains_any({key}, [{_literal(value)}])" for value in values]
+            tests += [f"json_contains_any({key}, {_literal(same)})" for same in lists]
         return " or ".join(tests)
 
     def _options(self, schema: Schema, expression: str, vectors: bool = False) -> dict[str, Any]:
@@ -206,8 +273,7 @@ class Milvus(Assisting):
         types = {field["name"]: field["type"].name for field in about["fields"]}
         [primary] = [field["name"] for field in about["fields"] if field.get("is_primary")]
         vectors = {field for field, type_ in types.items() if "VECTOR" in type_}
-        is_lite = client.get_server_version().startswith("milvus_lite-")
-        return Schema(primary, types, vectors, about, index, is_lite)
+        return Schema(primary, types, vectors, about, index)
 
 
 class LlamaIndexMilvus(Milvus):
@@ -230,19 +296,32 @@ def _join(needs_all: bool, expressions: Iterable[str]) -> str:
 
 
 def _among(field: str, values: Iterable[Any]) -> str:
-    return f"{field} in [{', '.join(map(_literal, values))}]"
+    return f"{field} in {_literal(list(values))}"
+
+
+def _type_name(value: Any) -> str:
+    return type(value).__name__  # a list may hold values of only one type
 
 
 def _literal(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
     return f'"{value.translate(_ESCAPES)}"' if isinstance(value, str) else str(value).lower()
 
 
 def attach(store: Any, index: Any) -> Backend | None:
-    """None unless the store searches one field of dense vectors, and has metadata beside it."""
+    """None unless the store has one dense vector, at most BM25 beside it, and flat metadata."""
     if not is_a(store, "langchain_milvus.vectorstores.milvus", "Milvus"):
-        backend = LlamaIndexMilvus(store, store.text_key, store.embedding_field, "search_config")
-        return backend if store.enable_dense else None
-    unusual = store._is_multi_vector or store._is_sparse or store.builtin_func
+        sparse = store.sparse_embedding_field if store.enable_sparse else None
+        fields = store.text_key, store.embedding_field, sparse
+        return LlamaIndexMilvus(store, store.uri, *fields) if store.enable_dense else None
+    dense, made = store._vector_fields_from_embedding, store._vector_fields_from_function
+    bm25 = [one for one in store._as_list(store.builtin_func) if type(one).__name__ == _BM25]
+    unusual = len(dense) != 1 or len(made) > 1 or len(made) != len(bm25) or store._is_sparse
     if unusual or store.vector_schema or store._metadata_field:
         return None
-    return Milvus(store, store._text_field, store._vector_field, "search_params")
+    uri = store._connection_args.get("uri", "")
+    backend = Milvus(store, uri, store._text_field, dense[0], made[0] if made else None)
+    [backend.embedding] = store._as_list(store.embeddings)
+    backend.mode = "hybrid" if made else "dense"
+    return backend

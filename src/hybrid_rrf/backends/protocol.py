@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from hybrid_rrf.backends.pushdown import Dialect
 from hybrid_rrf.core.chunks import Chunk, to_chunk
-from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.errors import FilterError
+from hybrid_rrf.core.legs import Ranking, Remote
+from hybrid_rrf.errors import FilterError, StoreError
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import PATTERNS, Filter, conditions_of
 from hybrid_rrf.utils.arrays import Array, unit
@@ -37,6 +37,10 @@ INNER_PRODUCT = Metric("inner product", lambda rows, query: rows @ query)
 EUCLIDEAN = Metric("1 - squared l2 / 2", lambda rows, query: 1 - ((rows - query) ** 2).sum(1) / 2)
 
 
+class AtHand(Remote):
+    """A ranking's `source` for hits that came with the search, and are only parsed on demand."""
+
+
 class Backend(ABC):
     """One vector store. A subclass needs `nearest`, `get` and `scan`, and may refine the rest.
 
@@ -49,8 +53,12 @@ class Backend(ABC):
     embedding: Any = None  # the model that the store was given, if it has one
     dialect: Dialect = Dialect()  # which search arguments we understand, and what they mean
     arguments: Mapping[str, Any] = {}  # those that the user's retriever gives
+    scope: Filter | None = None  # see `within`
+    mode: Literal["dense", "sparse", "hybrid"] = "dense"  # what the store's own search goes by
     # Whether the store makes up ids, such as row numbers, that no other leg can know.
     makes_ids: bool = False
+    # False if its `version` and `stamps` only tell of chunks that were added or deleted.
+    shows_edits: bool = True
     # Whether a filter costs the store more than a deeper search without one.
     filters_slowly: bool = False
 
@@ -89,6 +97,16 @@ class Backend(ABC):
         view.arguments = arguments
         return view
 
+    def within(self, scope: Filter | None) -> Self:
+        """The same store, which may leave the chunks that fail a filter out of its `stamps`."""
+        view = copy.copy(self)
+        view.scope = scope
+        return view
+
+    def check_copy(self) -> None:
+        """Raise if one copy of the store's chunks cannot serve all requests."""
+        return
+
     def written_filter(self) -> Filter | None:
         """What `arguments` restrict, if our filters can say it up to the store's `dialect`.
 
@@ -102,6 +120,25 @@ class Backend(ABC):
                 if where and not any(c.instants or c.op in PATTERNS for c in conditions_of(where)):
                     return where
         return None
+
+
+@runtime_checkable
+class TextSearch(Protocol):
+    """A backend that can search words in its database, so that it needs no copy."""
+
+    def has_text_index(self) -> bool:
+        """Whether this store is set up for that."""
+
+    def matching(self, query: str, count: int, where: Filter | None) -> Ranking:
+        """As `nearest`, for the chunks with any of a query's words. No text is query syntax."""
+
+    def create_text_index(self, language: str) -> None:
+        """Set the store up, unless it is."""
+        if not self.has_text_index():
+            raise StoreError(
+                "This database takes a text index only when a collection is made. Set the store "
+                'up for hybrid search and fill it anew, or keep a copy with lexical="memory".'
+            )
 
 
 @runtime_checkable

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from typing import Any
+from typing import Any, TypeVar
 
 from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS
 from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
@@ -15,12 +16,14 @@ from hybrid_rrf.filters.tree import (
     Condition,
     Filter,
     Not,
+    all_of,
     conditions_of,
     conjuncts,
     group,
     typed,
 )
 
+T = TypeVar("T")
 SIGNS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
 _UNSENDABLE = re.compile("[\0\ud800-\udfff]")
 _MOST_CONDITIONS = 1000  # a database limits the size of a query
@@ -96,6 +99,25 @@ def pushable(
         return None, False
     pushed = translate(where, leaf, group)
     return pushed, where is None or pushed == _OUR_DIALECT.meaning(where)
+
+
+def accepted(
+    ask: Callable[[Filter | None], T],
+    probe: Callable[[Filter], object],
+    where: Filter | None,
+    refusals: tuple[type[Exception], ...],
+) -> tuple[T, Filter | None]:
+    """The answer under a filter, or else under those of its parts that the server takes."""
+    with suppress(*refusals if where else ()):
+        return ask(where), where
+    taken = []
+    for part in conjuncts(where):
+        with suppress(*refusals):
+            probe(part)
+            taken.append(part)
+    with suppress(*refusals if taken else ()):  # together they may be too many
+        return ask(all_of(*taken)), all_of(*taken)
+    return ask(None), None
 
 
 def _mentioned_in_node(key: str) -> Condition:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -14,6 +14,7 @@ from grpc import RpcError  # type: ignore[import-untyped]
 from qdrant_client import QdrantClient, models
 from qdrant_client.http.exceptions import UnexpectedResponse
 
+from hybrid_rrf.backends.facts import after_fork
 from hybrid_rrf.backends.protocol import (
     COSINE,
     EUCLIDEAN,
@@ -21,8 +22,10 @@ from hybrid_rrf.backends.protocol import (
     Assisting,
     Backend,
     Metric,
+    TextSearch,
+    Watched,
 )
-from hybrid_rrf.backends.pushdown import Dialect, pushable
+from hybrid_rrf.backends.pushdown import Dialect, accepted, pushable
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import wait_for
 from hybrid_rrf.core.legs import Ranking
@@ -31,7 +34,7 @@ from hybrid_rrf.filters.translation import joined, translate
 from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, all_of, typed
 from hybrid_rrf.utils.arrays import Array, pages
 
-_PAGE = 2000
+_PAGE, _REFUSALS = 2000, (UnexpectedResponse, RpcError)
 # For each distance, its metric and the score for a value that Qdrant gives.
 _METRICS: dict[str, tuple[Metric, Callable[[float], float]]] = {
     "Cosine": (COSINE, float),
@@ -41,7 +44,7 @@ _METRICS: dict[str, tuple[Metric, Callable[[float], float]]] = {
 }
 
 
-class QdrantBackend(Assisting):
+class QdrantBackend(Assisting, TextSearch, Watched):
     """LangChain nests the metadata in the payload, and LlamaIndex flattens a node into it."""
 
     dialect = Dialect(
@@ -57,12 +60,16 @@ class QdrantBackend(Assisting):
         self._prefix = "" if self._holds_nodes else f"{store.metadata_payload_key}."
         self._vector = cache(self._describe_vector)  # shared with the views that `restricted` makes
         self.embedding = getattr(store, "embeddings", None)
+        self.mode = getattr(store, "retrieval_mode", "dense")
         # In process, the client tests a filter on every point, in Python.
         options = self._client.init_options
         self.filters_slowly = options.get("location") == ":memory:" or bool(options.get("path"))
         if not (store.client or self.filters_slowly or options.get("auth_token_provider")):
             # An async client's connections work only on the user's loop, which may be blocked.
             self._client = QdrantClient(**options | {"check_compatibility": False})
+        self.shows_edits = self.filters_slowly  # in process, it is read again at no charge
+        if rest := getattr(getattr(self._client, "_client", None), "openapi_client", None):
+            after_fork(rest.client._client, lambda http: http._transport.close())
 
     @property
     def metric(self) -> Metric:  # type: ignore[override]
@@ -76,11 +83,28 @@ class QdrantBackend(Assisting):
         query["score_threshold"] = self.arguments.get("score_threshold")
         if params := self.arguments.get("search_params"):  # LlamaIndex takes a dictionary too
             query["search_params"] = models.SearchParams.model_validate(params)
-        answer, _, exact = self._sent(
-            lambda clause: self._points("query_points", query_filter=clause, **query), where
+        chunks, values, exact = self._search(query, where)
+        return replace(
+            self.ranking(chunks, list(map(_METRICS[distance][1], values))), filtered=exact
         )
-        scores = [_METRICS[distance][1](point.score) for point in answer.points]
-        return replace(self.ranking(list(map(self._chunk, answer.points)), scores), filtered=exact)
+
+    def has_text_index(self) -> bool:
+        return bool(self._store.enable_hybrid if self._holds_nodes else self.mode != "dense")
+
+    def matching(self, query: str, count: int, where: Filter | None) -> Ranking:
+        store = self._store
+        if self._holds_nodes:
+            [indices], [values] = store._sparse_query_fn([query])
+        else:
+            encoded = store.sparse_embeddings.embed_query(query)
+            indices, values = encoded.indices, encoded.values
+        if not (len(indices) and self._exists()):
+            return Ranking.of([], [])
+        vector = models.SparseVector(indices=indices, values=values)
+        asked = {"query": vector, "using": store.sparse_vector_name, "limit": count}
+        chunks, scores, exact = self._search(asked, where)
+        # The encoder may be BM25 or a model: either matches words.
+        return replace(self.ranking(chunks, scores), score_kind="sparse", filtered=exact)
 
     def nearest_among(self, vector: Array, count: int, ids: Sequence[str]) -> Ranking:
         if not ids or "score_threshold" not in self.arguments:
@@ -94,16 +118,19 @@ class QdrantBackend(Assisting):
             if self._clause() is None:
                 points = self._points("retrieve", ids=page, with_vectors=vectors)
             else:
-                points, _ = self._scroll(self._clause(models.HasIdCondition(has_id=page)), vectors)
+                clause = self._clause(models.HasIdCondition(has_id=page))
+                points, _ = self._scroll(clause, with_vectors=vectors)
             yield from (replace(self._chunk(point), id=asked[point.id]) for point in points)
 
     def scan(self, where: Filter | None = None, vectors: bool = False) -> Iterator[Chunk]:
-        if self._call("collection_exists"):
-            (points, offset), clause, _ = self._sent(partial(self._scroll, vectors=vectors), where)
-            yield from map(self._chunk, points)
-            while offset is not None:
-                points, offset = self._scroll(clause, vectors, offset)
-                yield from map(self._chunk, points)
+        return map(self._chunk, self._scrolled(where, with_vectors=vectors))
+
+    def version(self) -> Hashable:
+        return None if self.shows_edits or not self._exists() else self._call("count").count
+
+    def stamps(self) -> Mapping[str, Hashable] | None:
+        points = self._scrolled(self.scope, with_payload=False)
+        return None if self.shows_edits else dict.fromkeys(str(point.id) for point in points)
 
     def written_filter(self) -> Filter | None:
         """Only for `must` over matches on text: to Qdrant 1 is not 1.0."""
@@ -123,7 +150,7 @@ class QdrantBackend(Assisting):
 
     def search_arguments(self, where: Filter | None) -> Mapping[str, Any]:
         # The framework would not try again after a refusal, so find what the server takes.
-        _, clause, _ = self._sent(lambda c: self._points("scroll", scroll_filter=c, limit=1), where)
+        _, clause, _ = self._sent(self._probe, where)
         return {**self.arguments, "qdrant_filters" if self._holds_nodes else "filter": clause}
 
     def chunk_of(self, hit: Any) -> Chunk:
@@ -148,9 +175,25 @@ class QdrantBackend(Assisting):
             own["shard_key_selector"] = self._store._generate_shard_key_selector(shard)
         return self._call(method, **own, **arguments)
 
-    def _scroll(self, clause: Any, vectors: bool, offset: Any = None) -> Any:
-        page = {"offset": offset, "limit": _PAGE, "with_vectors": vectors}
-        return self._points("scroll", scroll_filter=clause, **page)
+    def _search(self, query: dict[str, Any], where: Filter | None) -> tuple[list[Chunk], Any, bool]:
+        answer, _, exact = self._sent(
+            lambda clause: self._points("query_points", query_filter=clause, **query), where
+        )
+        return list(map(self._chunk, answer.points)), [p.score for p in answer.points], exact
+
+    def _scrolled(self, where: Filter | None, **parts: bool) -> Iterator[Any]:
+        if self._call("collection_exists"):
+            (points, offset), clause, _ = self._sent(partial(self._scroll, **parts), where)
+            yield from points
+            while offset is not None:
+                points, offset = self._scroll(clause, offset=offset, **parts)
+                yield from points
+
+    def _scroll(self, clause: Any, **page: Any) -> Any:
+        return self._points("scroll", scroll_filter=clause, limit=_PAGE, **page)
+
+    def _probe(self, clause: Any) -> Any:
+        return self._points("scroll", scroll_filter=clause, limit=1)
 
     def _describe_vector(self) -> tuple[str, str]:
         """Its name and distance. LlamaIndex too falls back on the vector without a name."""
@@ -158,7 +201,7 @@ class QdrantBackend(Assisting):
         vectors = self._call("get_collection").config.params.vectors
         vectors = vectors if isinstance(vectors, dict) else {"": vectors}
         name = name if name in vectors else ""
-        return name, vectors[name].distance.value
+        return name, vectors[name].distance.value if name in vectors else "Dot"  # all are sparse
 
     def _chunk(self, point: Any) -> Chunk:
         store, payload, vector = self._store, point.payload, point.vector
@@ -175,12 +218,18 @@ class QdrantBackend(Assisting):
     def _sent(self, ask: Callable[[Any], Any], where: Filter | None) -> tuple[Any, Any, bool]:
         """The answer, the clause that the server took, and whether that says all of `where`."""
         pushed, exact = pushable(where, _can_test, self._holds_nodes)
-        if pushed is not None:
-            clause = self._clause(translate(pushed, partial(_test, self._prefix), _join))
-            # In strict mode a server refuses a filter on a key that has no index.
-            with suppress(UnexpectedResponse, RpcError):
-                return ask(clause), clause, exact
-        return ask(self._clause()), self._clause(), where is None
+
+        def clause(sent: Filter | None) -> Any:
+            return self._clause(translate(sent, partial(_test, self._prefix), _join))
+
+        # In strict mode a server refuses a condition on a key that has no index.
+        answer, sent = accepted(
+            lambda part: ask(clause(part)),
+            lambda part: self._probe(clause(part)),
+            pushed,
+            _REFUSALS,
+        )
+        return answer, clause(sent), exact and sent == pushed
 
     def _clause(self, test: Any = None) -> Any:
         """A test together with the leg's own restrictions, or None if there is neither."""
@@ -232,6 +281,6 @@ def _join(needs_all: bool, clauses: list[Any]) -> Any:
     return models.Filter(must=clauses) if needs_all else models.Filter(should=clauses)
 
 
-def attach(store: Any, index: Any) -> Backend | None:
-    """LangChain's sparse and hybrid modes are other searches, which the store must run."""
-    return QdrantBackend(store) if getattr(store, "retrieval_mode", "dense") == "dense" else None
+def attach(store: Any, index: Any) -> Backend:
+    """The backend for either framework's store."""
+    return QdrantBackend(store)

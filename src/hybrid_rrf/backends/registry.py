@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from hybrid_rrf.backends.protocol import Backend, Watched, Writable
+from hybrid_rrf.backends.protocol import Backend, Writable
 from hybrid_rrf.errors import StoreError
 from hybrid_rrf.utils.introspection import is_a, listed_class
 
@@ -89,15 +89,6 @@ def own_embedding(backend: Backend) -> Any:
             "Pass embedding=None for lexical search alone."
         )
     return backend.embedding
-
-
-class _Unwatched(Watched):
-    """A store that cannot tell what has changed."""
-
-
-def watcher(backend: Backend) -> Watched:
-    """What tells of other programs' writes to a store."""
-    return backend if isinstance(backend, Watched) else _Unwatched()
 
 
 def writer(backend: Backend) -> Writable:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_rrf.backends.facts import kept, recent
-from hybrid_rrf.backends.protocol import Backend
+from hybrid_rrf.backends.protocol import AtHand, Backend
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.legs import Ranking, Remote, VectorStoreLeg
+from hybrid_rrf.core.legs import Fetch, Ranking, Remote, VectorStoreLeg
 from hybrid_rrf.core.pairing import twins_among
 from hybrid_rrf.filters.tree import NOTHING, Filter
 from hybrid_rrf.utils.arrays import Array, unit
@@ -34,6 +34,29 @@ class Known(NamedTuple):
     passing: int
     verdict: Callable[[str], bool | None]  # by id, and None for a chunk that is newer than the copy
     passing_ids: Callable[[], Sequence[str]]
+
+
+class Answers(Remote):
+    """The chunks of one query's hits: as they came with a search, or else fetched by id."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(self._fetch)
+        self._backend, self._sources = backend, dict[str, Fetch]()
+
+    def taken(self, ranking: Ranking) -> Ranking:
+        """The same hits, all of them eligible, with this as their source."""
+        if ranking.hits:
+            self._fetched |= zip(ranking.ids, ranking.hits, strict=True)
+        elif isinstance(ranking.source, AtHand):
+            self._sources |= dict.fromkeys(ranking.ids, ranking.source)
+        return replace(ranking, hits=(), source=self, filtered=True, made_up_ids=False)
+
+    def _fetch(self, ids: Sequence[str]) -> Iterable[Chunk]:
+        at_hand = [
+            chunk for id_ in ids if id_ in self._sources for chunk in self._sources[id_]([id_])
+        ]
+        others = [id_ for id_ in ids if id_ not in self._sources]
+        return [*filter(None, at_hand), *(self._backend.get(others) if others else ())]
 
 
 def ranking_by_id(

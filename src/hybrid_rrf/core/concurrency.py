@@ -190,7 +190,7 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
     Async clients are bound to one loop. So it runs on an async caller's loop, and for all other
     callers on one loop of our own.
     """
-    loop, *caller = _caller.get() if called_from_async() else (_own_loop(os.getpid()),)
+    loop, *caller = _caller.get() if called_from_async() else (own_loop(os.getpid()),)
     future = asyncio.run_coroutine_threadsafe(coroutine, loop)
     for waiter in (*caller, *_deadlines.get()):
         waiter.add_done_callback(lambda _: future.cancel())
@@ -198,7 +198,8 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 @cache
-def _own_loop(process: int) -> asyncio.AbstractEventLoop:
+def own_loop(process: int) -> asyncio.AbstractEventLoop:
+    """A loop on a thread of ours. A forked child needs another."""
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, name="hybrid-rrf loop", daemon=True).start()
     return loop

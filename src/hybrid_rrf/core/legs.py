@@ -62,6 +62,7 @@ class Ranking:
     filtered: bool = False
     # Whether the store made up the ids, so that another leg may know the chunks by other ids.
     made_up_ids: bool = False
+    searched_in: str | None = None  # "store" or "memory", for the words of a user's vector store
     # For the automatic weights: whether BM25's best hit holds only one of several query terms,
     # and the weight that the leg has earned if its best hit holds a code or phrase exactly.
     one_word: bool = False

@@ -33,6 +33,8 @@ def annotate(fused: Fused, chunk: Chunk, fusion: Fusion, rule: str, notes: Seque
         listed = fusion.lists[name]
         score = listed.scores[vote["rank"] - 1] if listed.scores else None
         legs[name] = vote | {"score": score, "score_kind": listed.score_kind}
+        if listed.searched_in:
+            legs[name]["searched_in"] = listed.searched_in
     metadata = copy_metadata(chunk.metadata)
     metadata.pop("rrf_notes", None)
     metadata |= {"rrf_notice": NOTICE, "rrf_id": fused.id, "rrf_rank": fused.rank}
@@ -67,6 +69,11 @@ class SearchResult(list[Hit]):
         """Each leg's ids, best first."""
         return {name: list(listed.ids) for name, listed in self.fusion.lists.items()}
 
+    @property
+    def lexical(self) -> str | None:
+        """Where `from_vector_store` searched the words: "store" or "memory"."""
+        return next((r.searched_in for r in self.fusion.lists.values() if r.searched_in), None)
+
     def all_notes(self) -> list[str]:
         """The notes on the search and on any of its hits, each once."""
         on_hits = (note for hit in self for note in hit.metadata.get("rrf_notes", ()))
@@ -76,7 +83,8 @@ class SearchResult(list[Hit]):
         return vars(self) | {"pool": self.pool, "_annotate_pool": list}
 
     def __repr__(self) -> str:
-        return f"SearchResult({[hit.id for hit in self]}, {NOTICE!r})"
+        where = f", lexical={self.lexical!r}" if self.lexical else ""
+        return f"SearchResult({[hit.id for hit in self]}, {NOTICE!r}{where})"
 
     def _repr_html_(self) -> str:
         return render("search.html", result=self)

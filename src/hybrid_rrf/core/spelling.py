@@ -132,7 +132,7 @@ class Exact:
     def __init__(self, wanted: str, importance: float = 1) -> None:
         self.importance = min(importance, 1)
         dot = "." if DOT_NAME.fullmatch(wanted) else ""
-        text = dot + _comparable(wanted).strip(" .,?!")
+        self.text = text = dot + _comparable(wanted).strip(" .,?!")
         mark, text = ("v?", text.lstrip("v")) if _VERSION.match(text) else ("", text)
         self._pattern = re.compile(mark + _ANY_GAP.join(map(re.escape, _GAP.split(text))))
 

@@ -26,9 +26,9 @@ from hybrid_rrf.index.model_check import ModelCheck
 from hybrid_rrf.index.protocol import IndexSettings, Store
 from hybrid_rrf.index.records import checked
 from hybrid_rrf.index.replacement import Replacement
+from hybrid_rrf.index.stores.database import DatabaseStore
 from hybrid_rrf.index.stores.folder.store import FolderStore
 from hybrid_rrf.index.stores.memory.store import MemoryStore
-from hybrid_rrf.index.stores.mirror import MirrorStore
 from hybrid_rrf.utils.arrays import pages
 
 if TYPE_CHECKING:
@@ -75,17 +75,25 @@ class HybridIndex:
 
     @classmethod
     def from_vector_store(
-        cls, store: Any, embedding: Any = ..., *, max_staleness: float | None = None, **options: Any
+        cls,
+        store: Any,
+        embedding: Any = ...,
+        *,
+        lexical: str = "auto",
+        filter: Any = None,
+        max_staleness: float | None = None,
+        **options: Any,
     ) -> Self:
         """Add BM25 to a vector store as it stands. Attaching and searching never write to it.
 
         `store` is a vector store of either framework, a `VectorStoreIndex` or a chromadb
-        collection. `embedding` is needed unless the store has its own. Other programs' new chunks
-        reach the lexical leg within `max_staleness` seconds. The other options are as above.
+        collection. `embedding` is needed unless the store has its own. `lexical` is "store" to
+        search words in the database, "memory" for a copy, or "auto" to go by its text index. A copy
+        is at most `max_staleness` seconds old. The index has just the chunks that pass `filter`.
         """
-        backend = attached(store)
-        embedding = own_embedding(backend) if embedding is ... else embedding
-        return cls.__new__(cls)._open(MirrorStore(backend, max_staleness), embedding, **options)
+        database = DatabaseStore(attached(store), lexical, parse_filter(filter), max_staleness)
+        embedding = own_embedding(database.backend) if embedding is ... else embedding
+        return cls.__new__(cls)._open(database, embedding, **options)
 
     from_chroma = from_vector_store
 

@@ -31,6 +31,10 @@ class IndexLeg(ListedStoreLeg):
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # a copy of a retriever searches the same index
 
+    def __repr__(self) -> str:
+        where = self.name == "lexical" and self.store.lexical
+        return f"{type(self).__name__}({f'lexical={where!r}' if where else ''})"
+
     def get(self, ids: Sequence[str]) -> Iterable[Chunk]:
         return self.store.find(ids)
 

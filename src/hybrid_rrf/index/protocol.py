@@ -54,6 +54,7 @@ class View(Protocol):
 class Store(Protocol):
     """The record of an index's chunks."""
 
+    lexical: str | None = None  # where the words of a user's vector store are searched
     in_memory: bool = False  # whether its searches only compute, and never wait
     as_stored: Callable[[Array], Array] | None = None  # what it makes of vectors, if it codes them
 

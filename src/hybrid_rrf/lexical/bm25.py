@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -133,13 +133,17 @@ class BM25:
             return None
         rows, counts = found[0].astype(np.intp), found[1]
         holding = np.count_nonzero(self._alive[rows])
-        idf = math.log(1 + (self._count - holding + 0.5) / (holding + 0.5))
         self._scored_size += len(rows)
         if self._scored_size > _REMEMBERED_SCORES_A_ROW * len(self._alive):
             self._scored, self._scored_size = {}, len(rows)
-        scores = idf * counts / (counts + self._norms[rows])
+        scores = idf(holding, self._count) * counts / (counts + self._norms[rows])
         self._scored[term] = scored = rows, scores.astype(np.float32)
         return scored
+
+
+def idf(holding: Any, total: float) -> float:
+    """The weight of a term that some of all the chunks hold."""
+    return math.log(1 + (total - holding + 0.5) / (holding + 0.5))
 
 
 def _floor(scores: Array, found_in: Iterable[Array], depth: int, eligible: Array | None) -> float:
@@ -157,6 +161,7 @@ def exact_first(
     analyzer: Analyzer,
     request: Request,
     search_metadata: Sequence[str] = (),
+    indexes_codes: bool = True,
 ) -> Ranking:
     """Run a BM25 search. For each phrase or code that it holds, a hit gains up to the top score.
 
@@ -172,17 +177,19 @@ def exact_first(
     if not query.exact:
         return search(request)
     ranking = search(replace(request, depth=max(request.depth, _HITS_READ)))
-    # A code is also a term of its own, so BM25 has mostly put its chunks first already.
-    if query.is_quoted or gains_in(ranking, 1) != [sum(e.importance for e in query.exact)]:
+    # Where a code is also a term of its own, BM25 has mostly put its chunks first already.
+    most = [sum(e.importance for e in query.exact)]
+    if query.is_quoted or not indexes_codes or gains_in(ranking, 1) != most:
         gains = gains_in(ranking, _HITS_READ)
         if query.is_quoted and len(gains) == _HITS_READ and not any(gains):
             ranking = search(replace(request, depth=max(request.depth, _MOST_HITS_READ)))
             gains = gains_in(ranking, _MOST_HITS_READ)
-        ranking = _raised(ranking, gains)
+        ranking = raised(ranking, gains)
     return ranking.first(request.depth)
 
 
-def _raised(ranking: Ranking, gains: list[float]) -> Ranking:
+def raised(ranking: Ranking, gains: list[float]) -> Ranking:
+    """A ranking whose first hits each gain a share of the top score."""
     if not ranking.scores or gains == sorted(gains, reverse=True):
         return ranking
     scores = list(ranking.scores)

@@ -19,6 +19,7 @@ from hybrid_rrf.core.chunks import to_chunk
 from hybrid_rrf.core.concurrency import off_loop
 from hybrid_rrf.core.legs import Leg, Ranking, Request
 from hybrid_rrf.core.plan import OPTION_NAMES, scope_of
+from hybrid_rrf.index.legs import IndexLeg
 from hybrid_rrf.retriever import AdaptedLegs, HybridRetriever, split_options
 from hybrid_rrf.utils.introspection import definer
 
@@ -52,7 +53,6 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
 
     similarity_top_k = _alias("k")
     filters = _alias("filter")
-    __repr__ = object.__repr__
 
     def __init__(
         self,
@@ -77,6 +77,11 @@ class HybridRRFRetriever(_TakesTurns, BaseRetriever, HybridRetriever):
         super().__init__(callback_manager, object_map, verbose=verbose)
         self.retrievers, self._adapted = retrievers, AdaptedLegs()
         self._take_options({"k": self.k} | options)
+
+    def __repr__(self) -> str:
+        # Only our own legs are shown, since another retriever's repr may hold secrets.
+        legs = {n: leg if isinstance(leg, IndexLeg) else ... for n, leg in self.plan.legs.items()}
+        return f"{type(self).__name__}({legs})"
 
     @classmethod
     def from_nodes(cls, nodes: Iterable[BaseNode], embedding: Any = ..., **settings: Any) -> Self:

@@ -9,12 +9,12 @@ from hybrid_rrf.utils.introspection import is_a
 
 
 def attach(store: Any, index: Any) -> Backend | None:
-    """None for a store that searches text too, embeds in the database or rewrites its queries."""
+    """None for a store that embeds in the database or rewrites its queries."""
     if is_a(store, "langchain_postgres.vectorstores", "PGVector"):
         return Postgres(table.of_pgvector(store), store.embeddings, matches_in_lists=True)
     if is_a(store, "langchain_postgres.v2.vectorstores", "PGVectorStore"):
         inner = store._PGVectorStore__vs
-        if inner.hybrid_search_config or hasattr(store.embeddings, "embed_query_inline_template"):
-            return None
-        return Postgres(table.of_pgvector_store(inner, store._engine), store.embeddings)
+        backend = Postgres(table.of_pgvector_store(inner, store._engine), store.embeddings)
+        backend.mode = "hybrid" if inner.hybrid_search_config else "dense"
+        return None if hasattr(store.embeddings, "embed_query_inline_template") else backend
     return None if store._customize_query_fn else LlamaIndexPostgres(table.of_llama_index(store))

@@ -1,23 +1,26 @@
-"""Where each Postgres store keeps its chunks, and how to run a query on its engine."""
+"""Where each Postgres store keeps its chunks."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
-from sqlalchemy.util import greenlet_spawn
 
-from hybrid_rrf.core.concurrency import called_from_async, wait_for
+from hybrid_rrf.backends.postgres.connections import Transact, on_async, on_either, on_sync
+
+# JSON comes as text, so that only the hits that are returned are parsed.
+_AS_TEXT = sa.text(
+    "key, CAST(id AS text), text, CAST(document AS text), CAST(to_json(own) AS text)"
+)
 
 
-@dataclass
+@dataclass(eq=False)
 class Table:
     """A store's table, with its columns under our names."""
 
-    run: Callable[..., Any]  # runs statements in one transaction, and gives the last one's rows
+    transact: Transact
     key: Any  # unique to a row, which LlamaIndex's node ids are not
     id: Any
     text: Any
@@ -28,6 +31,26 @@ class Table:
     scope: Sequence[Any] = ()  # the conditions for a row to belong to the store
     settings: Mapping[str, Any] = field(default_factory=dict)  # the user's, for the vector index
     write_filter: Any = None  # a function that gives SQL for a filter in the store's dialect
+    words: str | None = None  # the tsvector column that the store fills
+    language: str | None = None  # the text search configuration that the store names
+
+    def run(self, *statements: Any, **values: Any) -> Any:
+        """Run statements in one transaction, and give the last one's rows."""
+        return self.transact(
+            lambda session: [session.execute(s, values).all() for s in statements][-1]
+        )
+
+    def select(self) -> Any:
+        """A query for the store's rows."""
+        own = sa.func.row(*self.columns.values())
+        named = {"key": self.key, "id": self.id, "text": self.text, "document": self.document}
+        columns = [column.label(name) for name, column in named.items()]
+        return sa.select(*columns, own.label("own")).where(*self.scope)
+
+
+def as_text(rows: Any, *more: str) -> Any:
+    """The rows that a query from `Table.select` ends up with, and some more of its columns."""
+    return sa.select(_AS_TEXT, *map(sa.column, more)).select_from(rows.subquery())
 
 
 def of_pgvector(store: Any) -> Table:
@@ -37,10 +60,10 @@ def of_pgvector(store: Any) -> Table:
     collections = _columns("langchain_pg_collection", None, "uuid", "name")
     collection = sa.select(collections.uuid).where(collections.name == store.collection_name)
     engine = store._async_engine
-    run = partial(_run_async, engine, None) if engine else partial(_run, store.session_maker)
-    table = Table(run, rows.id, rows.id, rows.document, rows.embedding, rows.cmetadata)
+    transact = on_async(engine) if engine else on_sync(store.session_maker)
+    table = Table(transact, rows.id, rows.id, rows.document, rows.embedding, rows.cmetadata)
     table.operator = {"cosine": "<=>", "l2": "<->", "inner": "<#>"}[store._distance_strategy]
-    table.scope = [rows.collection_id == collection.scalar_subquery()]
+    table.scope = [sa.column("collection_id") == collection.scalar_subquery()]
     # The store writes its filters against this attribute, so a copy writes them for our table.
     writer = copy.copy(store)
     writer.EmbeddingStore, table.write_filter = rows, writer._create_filter_clause
@@ -55,14 +78,17 @@ def of_pgvector_store(store: Any, host: Any) -> Table:
         return sa.text(f"({sql})").bindparams(*(untyped(v, name) for name, v in values.items()))
 
     names = [store.id_column, store.content_column, store.embedding_column]
-    document, run = store.metadata_json_column, partial(_run_async, store.engine, host)
-    rows = _columns(store.table_name, store.schema_name, *names, document, *store.metadata_columns)
+    json = store.metadata_json_column
+    rows = _columns(store.table_name, store.schema_name, *names, json, *store.metadata_columns)
     id_, text, vector = (rows[name] for name in names)
-    table = Table(run, id_, id_, text, vector, rows[document] if document else sa.cast(None, JSONB))
-    table.columns = {name: sa.func.to_jsonb(rows[name]) for name in store.metadata_columns}
+    document = rows[json] if json else sa.cast(None, JSONB)
+    table = Table(on_async(store.engine, host), id_, id_, text, vector, document)
+    table.columns = {name: rows[name] for name in store.metadata_columns}
     table.operator, table.write_filter = store.distance_strategy.operator, write_filter
     options = store.index_query_options.to_parameter() if store.index_query_options else []
     table.settings = dict(option.replace(" ", "").split("=", 1) for option in options)
+    if hybrid := store.hybrid_search_config:
+        table.words, table.language = hybrid.tsv_column, hybrid.tsv_lang
     return table
 
 
@@ -72,8 +98,10 @@ def of_llama_index(store: Any) -> Table:
         store._connect()  # makes the engines; `_initialize` would create the table too
     names = ("id", "node_id", "text", "embedding", "metadata_")
     rows = _columns(store._table_class.__tablename__, store.schema_name, *names)
-    table = Table(partial(_run, store._session), *rows)
+    table = Table(on_either(store._session, store._async_engine), *rows)
     table.settings = {"hnsw.ef_search": (store.hnsw_kwargs or {}).get("hnsw_ef_search")}
+    if store.hybrid_search:
+        table.words, table.language = "text_search_tsv", store.text_search_config
     return table
 
 
@@ -85,23 +113,3 @@ def untyped(value: Any, name: str | None = None) -> Any:
 def _columns(table: str, schema: str | None, *names: str | None) -> Any:
     columns: list[Any] = [sa.Column(name) for name in dict.fromkeys(names) if name]
     return sa.Table(table, sa.MetaData(), *columns, schema=schema).c
-
-
-def _run(connect: Callable[[], Any], *statements: Any) -> Any:
-    with connect() as connection:
-        return [connection.execute(statement).all() for statement in statements][-1]
-
-
-def _run_async(engine: Any, host: Any, *statements: Any) -> Any:
-    """A pooled connection works only on the loop that opened it: the host's, or the caller's."""
-    pooled = partial(greenlet_spawn, _run, engine.sync_engine.connect, *statements)
-    if host and host._loop and (host._thread or called_from_async()):
-        return host._run_as_sync(pooled())
-    if called_from_async():
-        return wait_for(pooled())
-    pool = engine.pool.recreate()  # a sync call may be blocking the loop of the user's pool
-    try:
-        apart = partial(_run, lambda: sa.Connection(engine.sync_engine, pool.connect()))
-        return wait_for(greenlet_spawn(apart, *statements))
-    finally:
-        wait_for(greenlet_spawn(pool.dispose))
