@@ -15,13 +15,14 @@ from backends.filled import (
     numbered,
 )
 from hypothesis import given, settings
-from lancedb.index import IvfFlat
+from lancedb.index import BTree, IvfFlat
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters, VectorStoreQuery
 from llama_index.vector_stores.lancedb import LanceDBVectorStore
-from store_suite import StoreSuite, nodes_of
+from store_suite import StoreSuite, named, nodes_of, teams
 from support import LISTS, NESTED, SCALARS, filters
+from words_suite import WordsSuite
 
-from hybrid_rrf import HybridRRFRetriever
+from hybrid_rrf import HybridRRFRetriever, StoreError, create_text_index
 from hybrid_rrf.backends import backend_for
 from hybrid_rrf.backends.contract import CHUNKS, QUERY, BackendContract
 from hybrid_rrf.filters.syntax import parse_filter
@@ -50,6 +51,16 @@ def backend(request, filled):
 
 class TestContract(BackendContract):
     pass
+
+
+class TestContractWithATextIndex(BackendContract):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def backend(cls, filled):
+        index = filled(CHUNKS[:60], text_key="t")
+        create_text_index(index)
+        index.insert_nodes(list(map(node_of, CHUNKS[60:])))  # which the text index does not cover
+        return backend_for(index)
 
 
 class TestLlamaIndex(StoreSuite):
@@ -188,3 +199,49 @@ def test_a_node_that_was_added_twice_is_served_once_as_last_written(filled):
     for text in ("first", "edited"):
         index.insert_nodes(nodes_of(documents_of([replace(CHUNKS[0], text=text)])))
     assert [hit.text for hit in retriever.search("first")] == ["edited"]
+
+
+class TestWords(TestLlamaIndex, WordsSuite):
+    def fill(self, documents):
+        create_text_index(index := super().fill(documents))
+        return index
+
+    def empty(self):
+        return super().fill([])
+
+    def reopened(self, store):
+        return index_of(LanceDBVectorStore(store.vector_store.uri, mode="append"), [])
+
+    def test_an_index_is_made_once_and_only_on_request(self):
+        with pytest.raises(StoreError, match="no table yet"):
+            create_text_index(self.empty())
+        index = super().fill(named(teams()))
+        assert HybridRRFRetriever.from_vector_store(index).search("pump").lexical == "memory"
+        for _ in range(2):
+            create_text_index(index)
+            assert HybridRRFRetriever.from_vector_store(index).search("pump").lexical == "store"
+            assert index.vector_store.table.version == 2
+
+    @pytest.mark.parametrize(("query_type", "count"), [("fts", 2), ("hybrid", 3)])
+    def test_a_leg_that_searches_text_changes_no_schema(self, query_type, count):
+        store = LanceDBVectorStore(str(self.folder), query_type=query_type)
+        leg = index_of(store, nodes_of(named(teams()))).as_retriever()
+        found = HybridRRFRetriever([leg]).search("pump seal")
+        assert (found[0].text, len(found), store.table.version) == ("pump seal", count, 1)
+
+
+def test_an_edit_that_keeps_a_rows_address_is_seen(filled):
+    index = filled(CHUNKS[:4])
+    table = index.vector_store.table
+    table.create_index("id", config=BTree())
+    retriever = HybridRRFRetriever.from_vector_store(index, max_staleness=0, check_model=False)
+    edit = table.merge_insert("id").when_matched_update_all()
+    edit.execute([{"id": CHUNKS[1].id, "text": "edited"}])
+    assert retriever.search("edited").legs["lexical"] == [CHUNKS[1].id]
+
+
+def test_a_handle_that_does_not_tell_its_version_is_not_trusted(filled):
+    store = filled(CHUNKS[:2]).vector_store
+    lancedb.connect(store.uri).open_table("vectors").delete(f"id = '{CHUNKS[0].id}'")
+    del store.table._checkout_version  # as before LanceDB 0.34
+    assert list(backend_for(store).scan()) == CHUNKS[1:2]

@@ -5,19 +5,22 @@ from dataclasses import replace
 
 import pytest
 from backends.filled import (
+    Given,
     check_arguments,
     check_pushdown,
     chunks_with,
+    documents_of,
     for_langchain,
+    index_of,
     index_over,
     nearest_ids,
     node_of,
 )
 from hypothesis import given, settings
 from langchain_core.indexing import InMemoryRecordManager, index
-from langchain_milvus import Milvus
+from langchain_milvus import BM25BuiltInFunction, Milvus
 from llama_index.core import StorageContext, VectorStoreIndex
-from pymilvus import DataType
+from pymilvus import DataType, MilvusException
 from store_suite import StoreSuite, named, nodes_of, teams
 from support import (
     LISTS,
@@ -29,6 +32,7 @@ from support import (
     ids,
     varied_documents,
 )
+from words_suite import WordsSuite
 
 from hybrid_rrf import HybridRRFRetriever, assign_ids
 from hybrid_rrf.backends import milvus
@@ -52,13 +56,31 @@ class Database:
             store.add_embeddings(**for_langchain(chunks))
         return store
 
+    def hybrid(self, chunks, name=None):
+        indexes = [
+            {"index_type": "FLAT", "metric_type": "L2"},
+            {"index_type": "SPARSE_INVERTED_INDEX", "metric_type": "BM25"},
+        ]
+        store = Milvus(
+            Given(chunks) if chunks else WordEmbeddings(),
+            name or f"c{uuid.uuid4().hex}",
+            connection_args={"uri": self.uri},
+            builtin_function=BM25BuiltInFunction(),
+            vector_field=["dense", "sparse"],
+            index_params=indexes,
+            enable_dynamic_field=True,
+        )
+        if chunks:
+            store.add_documents(documents_of(chunks), ids=ids(chunks))
+        return store
+
     def dynamic(self, chunks, **options):
         return self.langchain(chunks, enable_dynamic_field=True, **options)
 
     def llama_store(self, **options):
         module = pytest.importorskip("llama_index.vector_stores.milvus")
-        name = f"c{uuid.uuid4().hex}"
-        return module.MilvusVectorStore(self.uri, collection_name=name, dim=DIMENSION, **options)
+        options.setdefault("collection_name", f"c{uuid.uuid4().hex}")
+        return module.MilvusVectorStore(self.uri, dim=DIMENSION, **options)
 
     def llama_index(self, chunks, **options):
         return index_over(self.llama_store(**options), chunks)
@@ -82,6 +104,7 @@ SET_UPS = {
         "dynamic",
         {"index_params": {"index_type": "HNSW", "metric_type": "IP"}},
     ),
+    "LangChain, hybrid": ("hybrid", {}),
     "LlamaIndex": ("llama_index", {}),
     "LlamaIndex, l2": ("llama_index", {"similarity_metric": "L2"}),
     "LlamaIndex, cosine": ("llama_index", {"similarity_metric": "cosine", "enable_sparse": True}),
@@ -350,3 +373,70 @@ class TestLlamaIndex(MilvusSuite):
             arguments = {"string_expr": expression}
             leg = store.as_retriever(vector_store_query_mode=mode, vector_store_kwargs=arguments)
             self.check_binds_bm25(leg, documents, "pump seal")
+
+
+@pytest.mark.filterwarnings("ignore:No ids provided")
+class TestLangChainWords(MilvusSuite, WordsSuite):
+    searches_both = True
+    remove = TestLangChain.remove
+
+    def fill(self, documents):
+        store = self.empty()
+        store.add_documents(documents, ids=ids(documents) if documents[0].id else None)
+        return store
+
+    def empty(self):
+        return self.database.hybrid([])
+
+    def reopened(self, store):
+        return self.database.hybrid([], store.collection_name)
+
+
+class TestLlamaIndexWords(MilvusSuite, WordsSuite):
+    def fill(self, documents):
+        return index_of(self.database.llama_store(enable_sparse=True), nodes_of(documents))
+
+    def reopened(self, store):
+        name = store.vector_store.collection_name
+        return index_of(self.database.llama_store(enable_sparse=True, collection_name=name), [])
+
+
+def spy(monkeypatch, client, refuses=lambda request: False):
+    """The requests that reach a client from now on, of which it refuses some."""
+    requests = []
+    for method in ("search", "query"):
+
+        def call(*, send=getattr(client, method), **request):  # noqa: B008
+            requests.append(request)
+            if refuses(request):
+                raise MilvusException(message="refused")
+            return send(**request)
+
+        monkeypatch.setattr(client, method, call)
+    return requests
+
+
+def test_the_servers_version_is_not_asked_for(database, monkeypatch):
+    store = database.langchain(CHUNKS[:3])
+    monkeypatch.setattr(store.client, "get_server_version", None)  # Milvus Lite 2.5 crashes on it
+    assert len(backend_for(store).nearest(QUERY, 5, None).ids) == 3
+
+
+def test_a_server_without_array_length_still_gets_the_other_conditions(database, monkeypatch):
+    backend = database.backend("dynamic", CHUNKS)
+    as_on_a_server(backend)
+    sent = spy(monkeypatch, backend.store.client, lambda r: "array_length" in r["filter"])
+    where = parse_filter({"team": {"$in": ["red", "pink"]}, "n": {"$lt": 9}})
+    assert set(backend.nearest(QUERY, 200, where).ids) == set(ids(CHUNKS[::3]))
+    assert 'team in ["pink", "red"]' in sent[-1]["filter"]
+    assert sorted(ids(backend.scan(where))) == sorted(ids(CHUNKS[::3]))
+
+
+def test_zilliz_is_never_asked_for_more_than_1024_hits(database, monkeypatch):
+    store = database.hybrid(chunks := chunks_with([{}] * 1100))
+    store._connection_args = {"uri": "https://in03-0.serverless.zillizcloud.example"}
+    backend = backend_for(store)
+    spy(monkeypatch, store.client, lambda request: request.get("limit", 0) > 1024)
+    assert backend.nearest(QUERY, 1050, None).ids == nearest_ids(chunks, 1050)
+    assert len(backend.matching("pump", 2000, None).ids) == 1024
+    assert len(list(backend.scan())) == backend.version() == len(backend.stamps()) == 1100

@@ -1,7 +1,6 @@
 """The three Postgres stores, on a real server."""
 
 import asyncio
-import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,10 +14,10 @@ from backends.filled import (
     check_pushdown,
     chunks_with,
     for_langchain,
-    index_over,
     nearest_ids,
     node_of,
 )
+from backends.postgres_server import KINDS, needs_postgres
 from hypothesis import given, settings
 from langchain_core.documents import Document
 from langchain_core.indexing import InMemoryRecordManager, index
@@ -48,89 +47,9 @@ from hybrid_rrf.core.concurrency import off_loop
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.langchain import RankBM25Retriever
 
-URL = os.environ.get("HYBRID_RRF_POSTGRES_URL")
-pytestmark = pytest.mark.skipif(
-    not URL, reason="set HYBRID_RRF_POSTGRES_URL, as printed by .ci/postgres start"
-)
-KINDS = ["pgvector", "pgvector_store", "llama_index"]
-
-
-class Database:
-    """A database of its own, with a maker for each kind of store."""
-
-    def __init__(self, url):
-        self.url = url
-        self.engine = sa.create_engine(self.with_driver("psycopg"))
-        self.host = PGEngine.from_connection_string(self.with_driver("asyncpg"))
-        self.llama_engine = sa.create_engine(self.with_driver("psycopg2"))
-        self.run("CREATE EXTENSION vector")
-
-    def with_driver(self, driver):
-        return self.url.set(drivername=f"postgresql+{driver}").render_as_string(False)
-
-    def run(self, sql):
-        with self.engine.begin() as connection:
-            result = connection.execute(sa.text(sql))
-            return result.all() if result.returns_rows else None
-
-    def new_table(self, **options):
-        self.table = f"t{uuid.uuid4().hex}"
-        self.host.init_vectorstore_table(self.table, DIMENSION, **options)
-        return self.table
-
-    def pgvector(self, chunks, **options):
-        self.table = "langchain_pg_embedding"
-        store = PGVector(
-            WordEmbeddings(),
-            connection=self.engine,
-            collection_name=uuid.uuid4().hex,
-            embedding_length=DIMENSION,
-            **options,
-        )
-        if chunks:
-            store.add_embeddings(**for_langchain(chunks))
-        return store
-
-    def pgvector_store(self, chunks, columns=(), id_column="langchain_id", **options):
-        table = self.new_table(metadata_columns=list(columns), id_column=id_column)
-        names = [column.name for column in columns]
-        store = PGVectorStore.create_sync(
-            self.host, WordEmbeddings(), table, metadata_columns=names, **options
-        )
-        store.add_embeddings(**for_langchain(chunks))
-        return store
-
-    def llama_store(self, **options):
-        store = LlamaIndexStore(
-            table_name=f"t{uuid.uuid4().hex}",
-            embed_dim=DIMENSION,
-            engine=self.llama_engine,
-            async_engine=create_async_engine(self.with_driver("asyncpg"), poolclass=sa.NullPool),
-            **options,
-        )
-        self.table = f"data_{store.table_name}"
-        return store
-
-    def llama_index(self, chunks, **options):
-        return index_over(self.llama_store(**options), chunks)
-
-    def backend(self, kind, chunks, **options):
-        return backend_for(getattr(self, kind)(chunks, **options))
-
-
-@pytest.fixture(scope="module")
-def database():
-    url, name = sa.make_url(URL), f"test_{uuid.uuid4().hex}"
-    server = sa.create_engine(url.set(drivername="postgresql+psycopg"), poolclass=sa.NullPool)
-    with server.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-        connection.execute(sa.text(f"CREATE DATABASE {name}"))
-        try:
-            yield Database(url.set(database=name))
-        finally:
-            connection.execute(sa.text(f"DROP DATABASE {name} WITH (FORCE)"))
-
-
+pytestmark = needs_postgres
 TEAM_AND_N = [Column("team", "TEXT"), Column("n", "INTEGER")]
+INDEXED = {("team", "text"), ("n", "integer")}
 SET_UPS = {
     "PGVector": ("pgvector", {}),
     "PGVector, l2": ("pgvector", {"distance_strategy": "l2"}),
@@ -142,6 +61,10 @@ SET_UPS = {
     ),
     "PGVectorStore, text ids": ("pgvector_store", {"id_column": Column("langchain_id", "TEXT")}),
     "LlamaIndex": ("llama_index", {}),
+    "PGVector, indexed": ("pgvector", {"indexed": True}),
+    "PGVectorStore, indexed": ("pgvector_store", {"indexed": True, "columns": TEAM_AND_N}),
+    "PGVectorStore, hybrid": ("pgvector_store", {"hybrid": True}),
+    "LlamaIndex, indexed": ("llama_index", {"indexed": True, "indexed_metadata_keys": INDEXED}),
     "LlamaIndex, jsonb": ("llama_index", {"use_jsonb": True, "hybrid_search": True}),
 }
 
@@ -153,7 +76,7 @@ class TestContract(BackendContract):
         kind, options = SET_UPS[request.param]
         database.pgvector(chunks_with([{"team": "red"}]))  # another collection in PGVector's table
         yield database.backend(kind, CHUNKS, **options)
-        database.run("TRUNCATE langchain_pg_embedding")  # whose ids are global
+        database.run("DROP TABLE langchain_pg_embedding")  # whose ids are global
 
 
 ODD = ["Z", "a", "B b", "50%_\\", "it's", "true", "[1]", ":name", "\U0001f600", "\uffff", 1e22]

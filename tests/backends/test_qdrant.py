@@ -1,6 +1,9 @@
 import asyncio
 import json
+import re
 import threading
+import zlib
+from collections import Counter
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from uuid import UUID
@@ -20,7 +23,7 @@ from backends.filled import (
     numbered,
 )
 from hypothesis import given
-from langchain_qdrant import QdrantVectorStore
+from langchain_qdrant import QdrantVectorStore, RetrievalMode, SparseEmbeddings, SparseVector
 from llama_index.core import VectorStoreIndex
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters
 from llama_index.vector_stores.qdrant import QdrantVectorStore as LlamaQdrant
@@ -37,6 +40,7 @@ from support import (
     filters,
     varied_documents,
 )
+from words_suite import WordsSuite, check_forked_workers
 
 from hybrid_rrf import HybridRRFRetriever
 from hybrid_rrf.backends import backend_for
@@ -52,6 +56,39 @@ VARIED = chunks_with([d.metadata for d in varied_documents([*SCALARS, *LISTS, *N
 def langchain_store(chunks=CHUNKS, **options):
     documents, embeddings = documents_of(chunks), Given(chunks)
     return QdrantVectorStore.from_documents(documents, embeddings, location=":memory:", **options)
+
+
+class Counts(SparseEmbeddings):
+    """An encoder that counts words, and leaves their rarity to Qdrant, as its BM25 model does."""
+
+    def embed_query(self, text):
+        counts = Counter(zlib.crc32(word.encode()) for word in re.findall(r"[^\W_]+", text.lower()))
+        return SparseVector(indices=list(counts), values=[n / (n + 1.2) for n in counts.values()])
+
+    def embed_documents(self, texts):
+        return list(map(self.embed_query, texts))
+
+    def __call__(self, texts):
+        vectors = self.embed_documents(texts)
+        return [v.indices for v in vectors], [v.values for v in vectors]
+
+
+IDF = {"modifier": models.Modifier.IDF}
+HYBRID = {"sparse_embedding": Counts(), "retrieval_mode": RetrievalMode.HYBRID}
+
+
+def langchain_hybrid():
+    return langchain_store(sparse_vector_params=IDF, **HYBRID)
+
+
+def llama_hybrid_store(client):
+    encoders = {"sparse_doc_fn": Counts(), "sparse_query_fn": Counts()}
+    config = models.SparseVectorParams(**IDF)
+    return LlamaQdrant("chunks", client, enable_hybrid=True, sparse_config=config, **encoders)
+
+
+def llama_hybrid():
+    return index_of(llama_hybrid_store(QdrantClient(":memory:")), map(node_of, CHUNKS))
 
 
 def with_own_names():
@@ -112,7 +149,16 @@ def strict_store():
 
 
 @pytest.fixture(
-    scope="module", params=[langchain_store, with_own_names, strict_store, llama_index, async_only]
+    scope="module",
+    params=[
+        langchain_store,
+        with_own_names,
+        strict_store,
+        llama_index,
+        async_only,
+        langchain_hybrid,
+        llama_hybrid,
+    ],
 )
 def backend(request):
     return backend_for(request.param())
@@ -357,3 +403,49 @@ def test_our_filter_does_not_replace_metadata_filters_that_only_the_store_can_re
     assert {hit.id for hit in retriever.search("text", filter={"n": {"$lt": 5}})} == numbered(
         [0, 3]
     )
+
+
+class TestLangChainWords(WordsSuite):
+    searches_both = True
+
+    def fill(self, documents):
+        options = {"location": ":memory:", "sparse_vector_params": IDF, **HYBRID}
+        return QdrantVectorStore.from_documents(documents, WordEmbeddings(), **options)
+
+    def reopened(self, store):
+        return QdrantVectorStore(store.client, store.collection_name, WordEmbeddings(), **HYBRID)
+
+
+class TestLlamaIndexWords(WordsSuite):
+    def fill(self, documents):
+        return index_of(llama_hybrid_store(QdrantClient(":memory:")), nodes_of(documents))
+
+    def reopened(self, store):
+        return index_of(llama_hybrid_store(store.vector_store.client), [])
+
+
+def test_a_store_of_sparse_vectors_alone_is_a_lexical_leg():
+    options = HYBRID | {"retrieval_mode": RetrievalMode.SPARSE, "sparse_vector_params": IDF}
+    store = QdrantVectorStore.from_documents(
+        documents_of(CHUNKS), None, location=":memory:", **options
+    )
+    wrapper = HybridRRFRetriever([store.as_retriever()])
+    for retriever in (wrapper, HybridRRFRetriever.from_vector_store(store, None)):
+        found = retriever.search("number 17", 200, {"n": {"$lt": 110, "$gt": 10}})
+        assert (found[0].id, len(found)) == (CHUNKS[17].id, 99)
+
+
+def test_a_strict_server_is_still_sent_the_conditions_that_it_takes():
+    backend, where = backend_for(strict_store()), parse_filter({"team": "red", "n": {"$lt": 9}})
+    ranking = backend.nearest(QUERY, 200, where)
+    assert (set(ranking.ids), ranking.filtered) == (numbered(range(0, 120, 3)), False)
+    assert {chunk.id for chunk in backend.scan(where)} == set(ranking.ids)
+
+
+def test_a_server_says_which_ids_it_has_and_serves_forked_workers(server):
+    client = QdrantClient(url=server, timeout=5, limits=httpx.Limits(), check_compatibility=False)
+    index = VectorStoreIndex.from_vector_store(LlamaQdrant("chunks", client), WordEmbedding())
+    backend = backend_for(index).within(parse_filter({"team": "red"}))
+    assert (backend.version(), set(backend.stamps())) == (120, numbered(range(0, 120, 3)))
+    retriever = HybridRRFRetriever.from_vector_store(index, check_model=False)
+    check_forked_workers(retriever, {f"number {n}": CHUNKS[n].text for n in range(20, 24)})

@@ -66,7 +66,7 @@ class Follower:
     def catch_up(self, moment: float = math.inf) -> None:
         """Take in the store's state, unless another thread has done so since a moment."""
         with self._lock:
-            if self._looked_at >= moment:
+            if self._looked_at > moment:
                 return
             self.backend.check_copy()
             started, version, known = monotonic(), self._watched.version(), self._stamps

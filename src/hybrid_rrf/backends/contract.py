@@ -7,7 +7,7 @@ from uuid import UUID
 import numpy as np
 import pytest
 
-from hybrid_rrf.backends.protocol import Backend, Watched
+from hybrid_rrf.backends.protocol import Backend, TextSearch, Watched
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import passes
@@ -33,6 +33,12 @@ _FILTERS: list[Any] = [
     {"$or": [{"n": {"$lt": 3}}, {"$not": {"team": {"$gt": "b"}}}]},
     {"absent": {"$nin": ["x"]}},
     {"absent": "x"},
+]
+_QUERIES = [
+    "Which text has number 17 in it?",
+    '"17 text"',
+    "!text & (17 :* \\'",
+    "NOT 17 AND -text\0",
 ]
 
 
@@ -65,9 +71,19 @@ class BackendContract:
     def test_a_filter_never_drops_an_eligible_chunk(self, backend: Backend, source: Any) -> None:
         where = parse_filter(source)
         eligible = {chunk.id for chunk in CHUNKS if passes(where, chunk.fields)}
-        ranking = backend.nearest(QUERY, len(CHUNKS), where)
-        assert eligible == set(ranking.ids) if ranking.filtered else eligible <= set(ranking.ids)
+        rankings = [backend.nearest(QUERY, len(CHUNKS), where)]
+        if isinstance(backend, TextSearch) and backend.has_text_index():
+            rankings.append(backend.matching("text", len(CHUNKS), where))
+        for ranking in rankings:
+            assert eligible <= set(ranking.ids)
+            assert len(eligible) == len(ranking.ids) or not ranking.filtered
         assert eligible <= {chunk.id for chunk in backend.scan(where)}
+
+    @pytest.mark.parametrize("query", _QUERIES)
+    def test_any_word_matches_and_the_rare_one_leads(self, backend: Backend, query: str) -> None:
+        if isinstance(backend, TextSearch) and backend.has_text_index():
+            best, *others = backend.matching(query, 50, None).chunks()
+            assert (best, len(others)) == (CHUNKS[17], 49)
 
     def test_reading_is_not_taken_for_a_write(self, backend: Backend) -> None:
         if not isinstance(backend, Watched):

@@ -137,7 +137,7 @@ def _timed(task: Task[T]) -> tuple[T, float] | Exception:
 
 # The owner and time of each call that missed its timeout, since that owner last answered.
 _late: dict[Future[Any], tuple[Hashable, float]] = {}
-_late_lock = ForkSafeLock()
+_late_lock, _loop_lock = ForkSafeLock(), ForkSafeLock()
 
 
 def _run_until(timeout: float, tasks: Mapping[str, Task[T]]) -> dict[str, Any]:
@@ -190,16 +190,21 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
     Async clients are bound to one loop. So it runs on an async caller's loop, and for all other
     callers on one loop of our own.
     """
-    loop, *caller = _caller.get() if called_from_async() else (own_loop(os.getpid()),)
+    loop, *caller = _caller.get() if called_from_async() else (own_loop(),)
     future = asyncio.run_coroutine_threadsafe(coroutine, loop)
     for waiter in (*caller, *_deadlines.get()):
         waiter.add_done_callback(lambda _: future.cancel())
     return future.result()
 
 
+def own_loop() -> asyncio.AbstractEventLoop:
+    """One loop on a thread of ours. A forked child needs another."""
+    with _loop_lock:
+        return _loop_of(os.getpid())
+
+
 @cache
-def own_loop(process: int) -> asyncio.AbstractEventLoop:
-    """A loop on a thread of ours. A forked child needs another."""
+def _loop_of(process: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, name="hybrid-rrf loop", daemon=True).start()
     return loop

@@ -1,7 +1,6 @@
 """Run blocking work in one transaction on a user's engine, so that its hooks and role apply."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -33,7 +32,7 @@ def on_async(engine: Any, host: Any = None) -> Transact:
     def transact(work: Work) -> Any:
         pooled = partial(greenlet_spawn, _transact, partial(Session, engine), work)
         if host and host._thread:  # which a forked child lacks
-            loop = host._loop if host._thread.is_alive() else own_loop(os.getpid())
+            loop = host._loop if host._thread.is_alive() else own_loop()
             return asyncio.run_coroutine_threadsafe(pooled(), loop).result()
         if called_from_async():
             return host._run_as_sync(pooled()) if host and host._loop else wait_for(pooled())

@@ -36,7 +36,7 @@ def lexemes_of(text: str, language: str) -> str:
     pairs = _replaced(f"{parts} || {shifted}", f"[{UNSPACED}]{{1,2}}", r" \& ")
     singles = _replaced(text, f"[^{_HAN}]*([{_HAN}]?)", r" \1")
     cut = f"CASE WHEN {text} ~ E'[{UNSPACED}]' THEN {pairs} || {singles} ELSE {parts} END"
-    return f"to_tsvector('{language}', {cut} || ' ' || {text})"
+    return f"to_tsvector('{language}', lower({cut}) || ' ' || {text})"
 
 
 def create(facts: Facts, language: str, session: Session) -> None:
