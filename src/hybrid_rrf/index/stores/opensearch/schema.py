@@ -20,13 +20,13 @@ from hybrid_rrf.utils.arrays import VECTOR_TYPE, Array, unit
 
 FORMAT_VERSION = 2
 MAX_QUERY_TERMS = 1000 - filter_terms.MAX_CLAUSES
+FIELDS = ["id", "text", "metadata", "node"]  # those that `to_chunk` reads
+FIELDS_WITH_VECTOR = [*FIELDS, "unit"]
 _MAX_ID_BYTES = 512
 _MIN_NEIGHBOURS, _MAX_NEIGHBOURS = 200, 10_000
 
 # The dot product of two unit vectors, plus 2: a score may not be negative.
 _COSINE_SCRIPT = """
-
-
 def stored = doc['unit'].value;
 byte[] bytes = stored.bytes;
 int at = stored.offset;
@@ -115,11 +115,6 @@ def to_document(chunk: Chunk, terms: list[str], signature: str, knn: bool) -> Js
     return document
 
 
-def source_fields(vectors: bool) -> list[str]:
-    """The fields that `to_chunk` reads."""
-    return ["id", "text", "metadata", "node", *(["unit"] if vectors else [])]
-
-
 def to_chunk(document: Json) -> Chunk:
     """The chunk in a document that the cluster gave."""
     source = document["_source"]
@@ -128,11 +123,6 @@ def to_chunk(document: Json) -> Chunk:
     if "unit" in source:
         chunk.vector = np.frombuffer(base64.b64decode(source["unit"]), VECTOR_TYPE)
     return chunk
-
-
-def stale_query(signature: str) -> Json:
-    """The documents whose terms were made in another way, or by format 1."""
-    return {"bool": {"must_not": {"term": {"derived.signature": signature}}}}
 
 
 def lexical_query(terms: Sequence[str], eligible: Json) -> Json:

@@ -4,7 +4,6 @@ Each document records how its terms were made. A document with another signature
 rewritten from its text and metadata before any search is answered.
 """
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -12,13 +11,13 @@ from typing import Any
 
 from hybrid_rrf.backends.opensearch_cluster import Cluster, ClusterError
 from hybrid_rrf.core.chunks import Chunk, searched_text
-from hybrid_rrf.core.concurrency import ForkSafeLock
+from hybrid_rrf.core.concurrency import ForkSafeLock, once
 from hybrid_rrf.core.fusion import holds_one_word
 from hybrid_rrf.core.legs import Ranking, Remote, Request
 from hybrid_rrf.errors import BulkError, StoreError
 from hybrid_rrf.filters.tree import EVERYTHING, Filter, passes
 from hybrid_rrf.index.protocol import Ids, IndexSettings, Replacing, Store, Where
-from hybrid_rrf.index.stores.opensearch import filter_terms, schema
+from hybrid_rrf.index.stores.opensearch import schema
 from hybrid_rrf.index.stores.opensearch.filter_terms import Json, any_value, join, negate, wider
 from hybrid_rrf.lexical import analysis
 from hybrid_rrf.lexical.bm25 import exact_first
@@ -68,6 +67,7 @@ class OpenSearchStore(Store):
         # It covers the settings, as `_reindex` may bring documents from an index with others.
         made_by = [settings.language, self.meta["knn"], *settings.search_metadata]
         self._signature = repr([*self._analysis.values(), *made_by])
+        self._stale = {"bool": {"must_not": {"term": {"derived.signature": self._signature}}}}
         if self._reanalyze:
             self._write_meta(self._analysis)
         with suppress(StoreError):  # `get` and `copy_to` need no terms, and a search tries again
@@ -77,7 +77,8 @@ class OpenSearchStore(Store):
         return OpenSearchView(self)
 
     def find(self, ids: Ids = None, where: Where = None, vectors: bool = False) -> Iterator[Chunk]:
-        chunks = map(schema.to_chunk, self._candidates(ids, where, schema.source_fields(vectors)))
+        fields = schema.FIELDS_WITH_VECTOR if vectors else schema.FIELDS
+        chunks = map(schema.to_chunk, self._candidates(ids, where, fields))
         return (chunk for chunk in chunks if passes(where, chunk.fields))
 
     def write(self, chunks: list[Chunk], replacing: Replacing | None) -> None:
@@ -109,23 +110,23 @@ class OpenSearchStore(Store):
         if size := self.meta.get("dimension") or self._read_meta().get("dimension"):
             return int(size)
         # `_reindex` copies the documents, but not what the mapping says about them.
-        hits = self.cluster.search({"size": 1, "_source": schema.source_fields(True)})["hits"]
+        hits = self.cluster.search({"size": 1, "_source": schema.FIELDS_WITH_VECTOR})["hits"]
         vector = schema.to_chunk(hits[0]).vector if hits else None
         return None if vector is None else len(vector)
 
     def rewrite_stale(self) -> None:
         """Bring every document's terms up to date, or raise. It may stop and resume anywhere."""
-        stale = schema.stale_query(self._signature)
         # The cluster caches this count until the next write. A lost shard gives no hits anyway.
-        count = {"query": stale, "size": 0, "track_total_hits": 1}
+        count = {"query": self._stale, "size": 0, "track_total_hits": 1}
         if not self.cluster.search(count, partial=True)["total"]["value"]:
             return
-        fields = schema.source_fields(vectors=True)
+        fields = schema.FIELDS_WITH_VECTOR
         try:
             with self._rewriting:
                 self._require_analysis()
                 self._write_meta({"dimension": self.dimension()})
-                self._change(self.cluster.scan(stale, fields), fields, self._index_action)
+                stale = self.cluster.scan(self._stale, fields)
+                self.cluster.change(stale, fields, lambda d: self._index_action(schema.to_chunk(d)))
         except (ClusterError, BulkError) as error:
             raise StoreError(
                 f"The search terms in {self.cluster.name!r} are out of date, and could not be "
@@ -133,19 +134,17 @@ class OpenSearchStore(Store):
             ) from None
 
     def _delete(self, ids: Ids, where: Where, goes: Callable[[Chunk], bool]) -> int:
-        fields = schema.source_fields(vectors=False)
-        found = self._candidates(ids, where, fields)
-        return self._change(found, fields, lambda c: {"_op_type": "delete"} if goes(c) else None)
+        def action(document: Json) -> Json | None:
+            return {"_op_type": "delete"} if goes(schema.to_chunk(document)) else None
 
-    def _change(self, found: Iterator[Json], fields: list[str], act: Callable[[Chunk], Any]) -> int:
-        return self.cluster.change(found, fields, lambda document: act(schema.to_chunk(document)))
+        found = self._candidates(ids, where, schema.FIELDS)
+        return self.cluster.change(found, schema.FIELDS, action)
 
     def _candidates(self, ids: Ids, where: Where, fields: list[str]) -> Iterator[Json]:
         """The documents that may pass. Only their metadata can settle it."""
         if ids is not None:
             return self.cluster.get(map(schema.document_id, dict.fromkeys(ids)), fields)
-        query = filter_terms.wider(where or EVERYTHING).query
-        either = [query, schema.stale_query(self._signature)]
+        either = [wider(where or EVERYTHING).query, self._stale]
         return self.cluster.scan({"bool": {"should": either}}, fields)
 
     def _index_action(self, chunk: Chunk) -> Json:
@@ -205,8 +204,6 @@ class OpenSearchView(Remote):
 
     def __init__(self, store: OpenSearchStore) -> None:
         self._store, self._cluster = store, store.cluster
-        self._queries: dict[Filter, Json] = {}
-        self._translating = threading.Lock()
         super().__init__(store.find)
 
     def lexical(self, request: Request) -> Ranking:
@@ -217,7 +214,7 @@ class OpenSearchView(Remote):
         if not terms:
             return Ranking([], source=self)
         query = schema.lexical_query(terms, self._eligible(request.filter))
-        ranking = self._rank(query, request, "bm25", float)
+        ranking = self._rank(query, request, "bm25")
         if len(set(terms)) > schema.MAX_QUERY_TERMS:
             ranking.notes = [*ranking.notes, _SHORTENED]
         for best in filter(None, ranking.chunks(1)):
@@ -230,17 +227,13 @@ class OpenSearchView(Remote):
             return Ranking([], source=self)
         check_dimension(vector, dimension)
         query = schema.semantic_query(vector, request.depth, self._eligible(request.filter), knn)
-        return self._rank(query, request, "cosine", lambda score: schema.cosine(score, knn))
+        ranking = self._rank(query, request, "cosine")
+        return replace(ranking, scores=[schema.cosine(s, knn) for s in ranking.scores or ()])
 
     def _eligible(self, where: Where) -> Json:
         """A query for exactly the chunks that pass. The first leg to ask makes it for both."""
-        where = where or EVERYTHING
-        with self._translating:
-            if not self._queries:
-                self._store.rewrite_stale()
-            if where not in self._queries:
-                self._queries[where] = self._exact_query(where)
-            return self._queries[where]
+        once((self, "rewritten"), self._store.rewrite_stale)
+        return once((self, where), lambda: self._exact_query(where or EVERYTHING))
 
     def _exact_query(self, where: Filter) -> Json:
         """The chunks that the cluster cannot judge are judged here, and then named by id."""
@@ -249,13 +242,11 @@ class OpenSearchView(Remote):
             return may_pass.query
         may_fail = wider(where, negated=True)
         undecided = join(True, [may_pass, may_fail]).query
-        chunks = map(schema.to_chunk, self._cluster.scan(undecided, schema.source_fields(False)))
+        chunks = map(schema.to_chunk, self._cluster.scan(undecided, schema.FIELDS))
         passing = [str(chunk.id) for chunk in chunks if where.matches(chunk.fields)]
         return join(False, [negate(may_fail), any_value("id", passing)]).query
 
-    def _rank(
-        self, query: Json, request: Request, kind: str, convert: Callable[[float], float]
-    ) -> Ranking:
+    def _rank(self, query: Json, request: Request, kind: str) -> Ranking:
         body, notes = _IDS_BY_SCORE | {"query": query, "size": request.depth}, []
         try:
             hits = self._cluster.search(body, global_idf=kind == "bm25")["hits"]
@@ -265,5 +256,5 @@ class OpenSearchView(Remote):
                 raise
             hits = self._cluster.search(body, global_idf=kind == "bm25", partial=True)["hits"]
             notes = [_PARTIAL]
-        ids, scores = [hit["sort"][1] for hit in hits], [convert(hit["sort"][0]) for hit in hits]
+        ids, scores = [hit["sort"][1] for hit in hits], [float(hit["sort"][0]) for hit in hits]
         return Ranking(ids, scores, kind, source=self, notes=notes, filtered=True)
