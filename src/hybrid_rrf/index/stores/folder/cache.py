@@ -41,18 +41,16 @@ def save(folder: Path, settings: IndexSettings, numbers: Array, lexicon: Lexicon
 
 def load(folder: Path, settings: IndexSettings) -> tuple[Array, Lexicon]:
     """What was saved, or no rows if that is missing, damaged or from another analysis."""
-    nothing = np.zeros(0, np.int64), Lexicon.empty()
     with suppress(Exception), (folder / FILE_NAME).open("rb") as file:
         arrays = np.load(file, allow_pickle=False)
-        if arrays["signature"] != _signature(settings):
-            return nothing
-        terms = arrays["vocabulary"].tobytes().decode().split("\n")
-        segments = tuple(
-            Segment(*(arrays[f"{name}{number}"] for name in Segment._fields))
-            for number in range(arrays["segments"])
-        )
-        return arrays["numbers"], Lexicon(Postings(Vocabulary(terms), segments), arrays["lengths"])
-    return nothing
+        if arrays["signature"] == _signature(settings):
+            vocabulary = Vocabulary(arrays["vocabulary"].tobytes().decode().split("\n"))
+            segments = tuple(
+                Segment(*(arrays[f"{name}{number}"] for name in Segment._fields))
+                for number in range(arrays["segments"])
+            )
+            return arrays["numbers"], Lexicon(Postings(vocabulary, segments), arrays["lengths"])
+    return np.zeros(0, np.int64), Lexicon.empty()
 
 
 def keep_only(folder: Path, settings: IndexSettings, living: Array) -> None:

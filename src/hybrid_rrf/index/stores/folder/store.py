@@ -182,7 +182,7 @@ class FolderStore(MemoryStore):
         return Snapshot(settings).changed(rows, len(numbers), (), analysed)
 
     def _save_cache(self, snapshot: Snapshot) -> None:
-        numbers = snapshot.numbers
+        numbers = np.frombuffer(snapshot.table.numbers[: len(snapshot.alive)], np.int64)
         uncached = len(numbers) - numbers.searchsorted(self._cached_up_to)
         if uncached > max(_UNCACHED_ROWS, _UNCACHED_SHARE * len(numbers)):
             cache.save(self.folder, snapshot.settings, numbers, snapshot.lexicon)

@@ -38,8 +38,8 @@ class Table:
         self.contents: list[tuple[str, str, str | None]] = []
         self.sizes = array("q")  # roughly how many bytes of memory each row takes
         self.columns: dict[str, Column] = {}
-        self._latest: dict[str, int] = {}
-        self._earlier: dict[int, int] = {}
+        self.latest: dict[str, int] = {}  # each id's last row
+        self.earlier: dict[int, int] = {}  # the row that had a row's id before it
 
     def extend(self, rows: Iterable[Row]) -> None:
         """Append rows. A row stands for its id from then on."""
@@ -48,16 +48,9 @@ class Table:
             self.numbers.append(number)
             self.contents.append((text, metadata, node))
             self.sizes.append(_ROW_BYTES + len(text) + len(metadata) + len(node or ""))
-            if id_ in self._latest:
-                self._earlier[position] = self._latest[id_]
-            self._latest[id_] = position
-
-    def latest_row(self, id_: str, size: int) -> int | None:
-        """The last of the first `size` rows that has this id."""
-        row = self._latest.get(id_)
-        while row is not None and row >= size:
-            row = self._earlier.get(row)
-        return row
+            if id_ in self.latest:
+                self.earlier[position] = self.latest[id_]
+            self.latest[id_] = position
 
     def ids_of(self, rows: Sequence[int]) -> list[str]:
         """The ids of some rows. `itemgetter` reads scattered ones several times faster."""
@@ -104,11 +97,6 @@ class Snapshot:
     def dimension(self) -> int | None:
         """The size of the vectors, once there are any."""
         return self.vectors.matrix.shape[1] or None
-
-    @property
-    def numbers(self) -> Array:
-        """The store's number for each row."""
-        return np.frombuffer(self.table.numbers[: len(self.alive)], np.int64)
 
     def changed(
         self,
@@ -211,7 +199,9 @@ class Snapshot:
 
     def row_of(self, id_: str) -> int | None:
         """The row of an id, if it is here."""
-        row = self.table.latest_row(id_, len(self.alive))
+        row = self.table.latest.get(id_)
+        while row is not None and row >= len(self.alive):  # a later snapshot's
+            row = self.table.earlier.get(row)
         return row if row is not None and self.alive[row] else None
 
     def _ranking(self, rows: Array, scores: Array, depth: int, kind: str) -> Ranking:
