@@ -1,6 +1,6 @@
 """One face for every kind of embedding model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +11,7 @@ import numpy as np
 
 from hybrid_rrf.core.chunks import Chunk, searched_text
 from hybrid_rrf.errors import add_advice
-from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, LocalModel
+from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL, Embed, LocalModel
 from hybrid_rrf.index.protocol import IndexSettings
 from hybrid_rrf.utils.arrays import Array, as_vector, check_dimension, pages
 
@@ -20,8 +20,6 @@ LOCAL_PREFIX = "fastembed:"
 _PAGE = 256
 _ANY_TEXT = "text"  # which every model takes
 _MAX_UNWRITTEN = 100_000  # vectors kept for failed writes that nobody has tried again
-
-Embed = Callable[[list[str]], Any]
 
 
 @dataclass

@@ -14,6 +14,8 @@ import platformdirs
 
 from hybrid_rrf.core.concurrency import ForkSafeLock
 
+Embed = Callable[[list[str]], Any]
+
 DEFAULT_MODEL = "all-MiniLM-L6-v2"
 _REGISTERED_NAME = "hybrid-rrf/all-MiniLM-L6-v2-int8"
 _DIMENSION, _TRAINED_LENGTH = 384, 256
@@ -49,13 +51,11 @@ class LocalModel:
 
     def documents(self, texts: Sequence[str]) -> list[Any]:
         """A vector for each passage."""
-        embed = partial(self._vector, self._model().passage_embed, self.passage_prefix)
-        return _on_every_core(embed, texts)
+        return self._vectors(self._model().passage_embed, self.passage_prefix, texts)
 
     def queries(self, texts: Sequence[str]) -> list[Any]:
         """A vector for each query."""
-        embed = partial(self._vector, self._model().query_embed, self.query_prefix)
-        return _on_every_core(embed, texts)
+        return self._vectors(self._model().query_embed, self.query_prefix, texts)
 
     def windows(self, text: str, prefix: str) -> list[str]:
         """The text, cut into as few parts as the model can read whole."""
@@ -78,7 +78,18 @@ class LocalModel:
             used += size
         return windows
 
-    def _vector(self, embed: Callable[[list[str]], Any], prefix: str, text: str) -> Any:
+    def _vectors(self, embed: Embed, prefix: str, texts: Sequence[str]) -> list[Any]:
+        """One text a call, and a thread a core.
+
+        That wastes nothing on padding, and keeps a vector from depending on its batch, which it
+        would under int8 scaling.
+        """
+        if len(texts) == 1:
+            return [self._vector(embed, prefix, texts[0])]
+        with ThreadPoolExecutor(_CORES) as pool:
+            return list(pool.map(partial(self._vector, embed, prefix), texts))
+
+    def _vector(self, embed: Embed, prefix: str, text: str) -> Any:
         """A text's vector. That of a long text is the mean of its windows', by their lengths."""
         if len(text) > MAX_CHARACTERS:
             warnings.warn(_TOO_LONG, stacklevel=1)
@@ -114,18 +125,6 @@ def _known_models() -> list[str]:
     from fastembed import TextEmbedding
 
     return [model["model"] for model in TextEmbedding.list_supported_models()]
-
-
-def _on_every_core(embed: Callable[[str], Any], texts: Sequence[str]) -> list[Any]:
-    """One text a call, and a thread a core.
-
-    That wastes nothing on padding, and keeps a vector from depending on its batch, which it
-    would under int8 scaling.
-    """
-    if len(texts) == 1:
-        return [embed(texts[0])]
-    with ThreadPoolExecutor(_CORES) as pool:
-        return list(pool.map(embed, texts))
 
 
 @cache
