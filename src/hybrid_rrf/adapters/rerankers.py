@@ -31,18 +31,27 @@ class Reranker:
     def rank(self, query: str, chunks: Sequence[Chunk]) -> Ranking:
         """The model's order. Hosted ones refuse a blank text, so that gets no vote."""
         texts = [c for c in chunks if c.text.strip() or hasattr(c.node, "resolve_image")]
-        return self._rank(query, texts) if texts and query.strip() else Ranking([])
+        if not (texts and query.strip()):
+            return Ranking([])
+        # A reranker only orders the candidates: whatever it adds gets no vote.
+        candidates, scores = {chunk.id for chunk in texts}, dict[str, Any]()
+        for id_, score in self._rank(query, texts):
+            if id_ in candidates:
+                scores.setdefault(id_, score)
+        if None in scores.values():
+            return Ranking(list(scores))
+        return Ranking(list(scores), list(map(float, scores.values())), "reranker")
 
 
-def _by_function(score: Any, query: str, chunks: Sequence[Chunk]) -> Ranking:
+def _by_function(score: Any, query: str, chunks: Sequence[Chunk]) -> list[tuple[Any, Any]]:
     scores = [float(value) for value in score(query, [chunk.text for chunk in chunks])]
     if len(scores) != len(chunks) or not all(map(math.isfinite, scores)):
         raise ValueError(f"it must give one finite score for each of the {len(chunks)} texts")
     order = sorted(range(len(chunks)), key=lambda at: -scores[at])
-    return _listed(chunks, [(chunks[at].id, scores[at]) for at in order])
+    return [(chunks[at].id, scores[at]) for at in order]
 
 
-def _by_compressor(compressor: Any, query: str, chunks: Sequence[Chunk]) -> Ranking:
+def _by_compressor(compressor: Any, query: str, chunks: Sequence[Chunk]) -> list[tuple[Any, Any]]:
     from langchain_core.documents import Document
 
     # Many compressors drop a document's id, but they keep its metadata.
@@ -51,14 +60,13 @@ def _by_compressor(compressor: Any, query: str, chunks: Sequence[Chunk]) -> Rank
         for c in chunks
     ]
     by_text = {chunk.text: chunk.id for chunk in reversed(chunks)}
-    ranked = [
+    return [
         (d.metadata.get("rrf_id") or by_text.get(d.page_content), d.metadata.get("relevance_score"))
         for d in compressor.compress_documents(documents, query)
     ]
-    return _listed(chunks, ranked)
 
 
-def _by_postprocessor(postprocessor: Any, query: str, chunks: Sequence[Chunk]) -> Ranking:
+def _by_postprocessor(model: Any, query: str, chunks: Sequence[Chunk]) -> list[tuple[Any, Any]]:
     from llama_index.core.schema import NodeWithScore
 
     from hybrid_rrf.adapters.llama_index.nodes import stored_node
@@ -68,16 +76,5 @@ def _by_postprocessor(postprocessor: Any, query: str, chunks: Sequence[Chunk]) -
         if chunk.node is None:  # a model reads a document's text alone
             hit.node.excluded_embed_metadata_keys = list(chunk.metadata)
             hit.node.excluded_llm_metadata_keys = list(chunk.metadata)
-    ranked = postprocessor.postprocess_nodes(nodes, query_str=query)
-    return _listed(chunks, [(node.node_id, node.score) for node in ranked])
-
-
-def _listed(chunks: Sequence[Chunk], ranked: Sequence[tuple[Any, Any]]) -> Ranking:
-    """A reranker only orders the candidates: whatever it adds gets no vote."""
-    candidates, scores = {chunk.id for chunk in chunks}, dict[str, Any]()
-    for id_, score in ranked:
-        if id_ in candidates:
-            scores.setdefault(id_, score)
-    if None in scores.values():
-        return Ranking(list(scores))
-    return Ranking(list(scores), list(map(float, scores.values())), "reranker")
+    ranked = model.postprocess_nodes(nodes, query_str=query)
+    return [(node.node_id, node.score) for node in ranked]
