@@ -48,6 +48,7 @@ def search(
     query, k = checked_query(query), plan.settings.k if k is None else k
     check_count("k", k)
     timeout, degrades = plan.options.timeout, plan.options.on_error == "degrade"
+    is_guarded = degrades or timeout is not None
     if writers := {name: leg.rewritten for name, leg in plan.legs.items() if leg.rewritten}:
         # LLMs write their legs' filters first, since those bind the other legs.
         calls = {n: Task(partial(w, query), plan.legs[n].owner_id) for n, w in writers.items()}
@@ -63,9 +64,8 @@ def search(
         requests[name] = request = Request(query, depth, where, bundle, degrades, limit, within)
         asked = _Admitted(leg, scope.store_checks[name]) if scope.store_checks[name] else leg
         asks[name] = ask = partial(observe, name, asked)
-        job = partial(Ranking, []) if request.finds_nothing else partial(ask, request)
         inline = timeout is None and leg.runs_inline(request)
-        tasks[name] = Task(partial(_guarded, plan, job), leg.owner_id, inline)
+        tasks[name] = Task(partial(_answer, ask, request, is_guarded), leg.owner_id, inline)
     answers = run_all(tasks, timeout, limit)
     notes = _failure_notes(plan, answers, essential=not answers.values)
 
@@ -74,7 +74,7 @@ def search(
     count = max(k, plan.settings.rerank_depth) if plan.reranks else k
     is_cheap = not (recheck and recheck.needs_searches(answers.values.values()))
     for thorough in (False, True):
-        at_once = thorough or (is_cheap and (with_pool or degrades or timeout is not None))
+        at_once = thorough or (is_cheap and (with_pool or is_guarded))
         rankings = answers.values | _rechecked(plan, recheck, answers, asks, requests, at_once)
         found = _Candidates(plan, query, requests, rankings, thorough, with_pool)
         best = found.load(count)
@@ -133,11 +133,10 @@ class _Admitted(Leg):
         return widen(fetch, request, MAX_DEPTH, admitted)
 
 
-def _guarded(plan: Plan, rank: Callable[[], Ranking]) -> Ranking:
+def _answer(ask: Ask, request: Request, is_guarded: bool) -> Ranking:
     """Fetch chunks now, if a store that fails later would escape `timeout` or `on_error`."""
-    ranking = rank()
-    guarded = plan.options.timeout is not None or plan.options.on_error == "degrade"
-    if guarded and isinstance(ranking.source, Remote):
+    ranking = Ranking([]) if request.finds_nothing else ask(request)
+    if is_guarded and isinstance(ranking.source, Remote):
         ranking.chunks()
     return ranking
 
