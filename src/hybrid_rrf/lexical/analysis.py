@@ -3,11 +3,10 @@
 import re
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from operator import add
 from string import punctuation
-from typing import Any
+from typing import Any, NamedTuple
 
 import regex
 import Stemmer
@@ -135,8 +134,7 @@ def _parts_of(token: str) -> list[str]:
     return list(filter(None, parts))
 
 
-@dataclass(frozen=True, slots=True)
-class Query:
+class Query(NamedTuple):
     """A query's terms, and what terms cannot express: the parts that should stand in order."""
 
     terms: list[str]
