@@ -13,16 +13,7 @@ MAX_VALUES = 1_000_000
 
 _ONE_OPERAND = (*tree.COMPARISONS, "$contains", *tree.PATTERNS)
 _OPERATORS = ("$eq", "$ne", "$in", "$nin", *_ONE_OPERAND, "$between", "$exists")
-_LLAMA_COMPARISONS = {
-    "==": "$eq",
-    "!=": "$ne",
-    ">": "$gt",
-    ">=": "$gte",
-    "<": "$lt",
-    "<=": "$lte",
-    "in": "$in",
-    "nin": "$nin",
-}
+_LLAMA_COMPARISONS = ("eq", "ne", "gt", "gte", "lt", "lte", "in", "nin")  # ours, without the $
 _LLAMA_TEXT_MATCHES = {"text_match": "$substring", "text_match_insensitive": "$substring_any_case"}
 
 
@@ -114,9 +105,9 @@ class _Parser:
                 'A filter is a dictionary such as {"team": "red"} or LlamaIndex\'s '
                 f"MetadataFilters, not a {type(source).__name__}."
             )
-        key, name, value = source.key, source.operator.value, source.value
+        key, name, value = source.key, source.operator.name.lower(), source.value
         if name in _LLAMA_COMPARISONS:
-            return self.test(key, _LLAMA_COMPARISONS[name], value, level)
+            return self.test(key, f"${name}", value, level)
         if name == "is_empty":
             return Condition(key, "$is_empty")
         if name in _LLAMA_TEXT_MATCHES and isinstance(value, str):
