@@ -5,19 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hybrid_rrf.core.chunks import Chunk, Metadata
+from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.files import formats
-from hybrid_rrf.files.formats import FileError
-from hybrid_rrf.files.tables import (
-    DELIMITED,
-    TABLES,
-    column_name,
-    decimal_marks,
-    find_header,
-    number_or_text,
-    read_rows,
-    take,
-)
+from hybrid_rrf.files.tables import TABLES, read_records
 
 _MARKDOWN, _HTML = (".md", ".markdown", ".mdx"), (".html", ".htm", ".xhtml")
 _CODE = (
@@ -28,7 +18,6 @@ _CODE = (
 SUFFIXES = (".txt", ".rst", ".adoc", ".tex", ".pdf", ".docx", *_MARKDOWN, *_HTML, *_CODE, *TABLES)
 # In characters. The largest chunk is about what the default model reads at once.
 _FRAGMENT, _CHUNK_SIZE, _LONG_LINE, _LONG_BLOCK = 100, (300, 1000), 5_000, 200_000
-_IDS, _TITLES, _TEXTS = ("id", "_id"), ("title",), ("text", "content", "page_content", "body")
 
 
 def digest(content: str | bytes) -> str:
@@ -41,7 +30,7 @@ def read_chunks(path: Path, content: Any, source: str) -> list[Chunk]:
     """The chunks of a file's content. Each has its source and version, and prose its offsets."""
     suffix, place = path.suffix.lower(), {"source": source, "version": digest(content)}
     if suffix in TABLES:
-        return _records(path, content, place)
+        return read_records(path, content, place)
     if suffix == ".pdf":
         pages = formats.pdf_pages(path, content)
     elif suffix in (*_HTML, ".docx"):
@@ -85,39 +74,3 @@ def _blocks(text: str) -> Iterator[tuple[int, str]]:
             yield start, text[start:cut]
             start = cut
     yield start, text[start:]
-
-
-def _records(path: Path, text: str, place: Metadata) -> list[Chunk]:
-    known, marks = (*_IDS, *_TITLES, *_TEXTS), set()
-    rows, from_csv = list(read_rows(path, text, known)), path.suffix.lower() in DELIMITED
-    if from_csv:
-        marks = decimal_marks({cell for _, row in rows for cell in row.values() if cell})
-        if find_header(text, known)[0] == ",":  # Excel then writes a decimal point
-            marks.add(".")
-    chunks: dict[str | None, Chunk] = {}
-    for number, (line, row) in enumerate(rows, 1):
-        try:
-            chunk = _record(row, from_csv, marks)
-        except ValueError as error:
-            raise FileError(path, error, line) from None
-        chunk.id, chunk.metadata = chunk.id or f"{place['source']}#{number}", place | chunk.metadata
-        if chunks.setdefault(chunk.id, chunk) != chunk:
-            raise FileError(path, f"an earlier, different row has the id {chunk.id!r}.", line)
-    return list(chunks.values())
-
-
-def _record(row: dict[str, Any], from_csv: bool, marks: set[str]) -> Chunk:
-    has_text = any(column_name(name) in _TEXTS for name in row)
-    row = {name: value for name, value in row.items() if value is not None}
-    id_, title, text = take(row, _IDS), take(row, _TITLES), take(row, _TEXTS)
-    metadata = row.pop("metadata") if isinstance(row.get("metadata"), dict) else {}
-    if text is None and from_csv:
-        text = "" if has_text else "\n".join(f"{name}: {value}" for name, value in row.items())
-    if not isinstance(text, str):
-        raise ValueError(f"the record has no text. Put a string under one of {_TEXTS}.")
-    for name, cell in row.items():
-        if from_csv and "version" not in name.casefold():  # version 1.10 is not 1.1
-            row[name] = number_or_text(cell, marks)
-    if title:
-        text, row["title"] = f"{title}\n{text}".strip(), title
-    return Chunk(None if id_ is None else str(id_), text, row | metadata)

@@ -1,4 +1,4 @@
-"""JSON Lines and CSV as people save them: each row with its line number, and numbers in cells."""
+"""JSON Lines and CSV as people save them: rows with their line numbers, and rows as chunks."""
 
 import csv
 import io
@@ -14,12 +14,14 @@ from typing import Any
 
 import regex
 
+from hybrid_rrf.core.chunks import Chunk, Metadata
 from hybrid_rrf.files.formats import FileError
 
 JSON_LINES, DELIMITED = (".jsonl", ".ndjson"), (".csv", ".tsv")
 TABLES = (*JSON_LINES, *DELIMITED)
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30
+_IDS, _TITLES, _TEXTS = ("id", "_id"), ("title",), ("text", "content", "page_content", "body")
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 # Numbers as spreadsheets write them, by decimal mark: 1,200.25, 9,50, $12, and (3.75) for a loss.
@@ -77,7 +79,7 @@ def _json_rows(path: Path, text: str) -> Rows:
 
 
 def _csv_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
-    delimiter, (header_at, *rivals) = find_header(text, expected)
+    delimiter, (header_at, *rivals) = _find_header(text, expected)
     if rivals:
         raise FileError(
             path,
@@ -104,7 +106,7 @@ def _csv_rows(path: Path, text: str, expected: Collection[str]) -> Rows:
         raise FileError(path, f"{error}. Check the quotation marks.", line + 1) from None
 
 
-def find_header(text: str, expected: Collection[str]) -> tuple[str, list[int]]:
+def _find_header(text: str, expected: Collection[str]) -> tuple[str, list[int]]:
     """The separator with the most expected names, then the most regular rows; and the header."""
     found = []
     for delimiter in _DELIMITERS:
@@ -138,26 +140,54 @@ def _header_rows(rows: list[list[str]], known: list[int], widths: list[int]) -> 
     return [named if known[named] and convincing else first]
 
 
-def decimal_marks(cells: Collection[str]) -> set[str]:
-    """The marks that some cell can only mean as a decimal mark, as in 9,50 but not in 1,200."""
-    return {
-        mark
-        for mark, other in ((".", ","), (",", "."))
-        if any(
-            mark in c and _number(c, mark) is not None and _number(c, other) is None for c in cells
-        )
-    }
+def read_records(path: Path, text: str, place: Metadata) -> list[Chunk]:
+    """Each row as one chunk, with `place` in its metadata."""
+    known, marks = (*_IDS, *_TITLES, *_TEXTS), set()
+    rows, from_csv = list(read_rows(path, text, known)), path.suffix.lower() in DELIMITED
+    if from_csv:
+        cells = {cell for _, row in rows for cell in row.values() if cell}
+        marks = {mark for mark in _NUMBERS if any(_is_decimal_mark(mark, cell) for cell in cells)}
+        if _find_header(text, known)[0] == ",":  # Excel then writes a decimal point
+            marks.add(".")
+    chunks: dict[str | None, Chunk] = {}
+    for number, (line, row) in enumerate(rows, 1):
+        try:
+            chunk = _record(row, from_csv, marks)
+        except ValueError as error:
+            raise FileError(path, error, line) from None
+        chunk.id, chunk.metadata = chunk.id or f"{place['source']}#{number}", place | chunk.metadata
+        if chunks.setdefault(chunk.id, chunk) != chunk:
+            raise FileError(path, f"an earlier, different row has the id {chunk.id!r}.", line)
+    return list(chunks.values())
 
 
-def number_or_text(cell: str, marks: set[str]) -> int | float | str:
+def _record(row: dict[str, Any], from_csv: bool, marks: set[str]) -> Chunk:
+    has_text = any(column_name(name) in _TEXTS for name in row)
+    row = {name: value for name, value in row.items() if value is not None}
+    id_, title, text = take(row, _IDS), take(row, _TITLES), take(row, _TEXTS)
+    metadata = row.pop("metadata") if isinstance(row.get("metadata"), dict) else {}
+    if text is None and from_csv:
+        text = "" if has_text else "\n".join(f"{name}: {value}" for name, value in row.items())
+    if not isinstance(text, str):
+        raise ValueError(f"the record has no text. Put a string under one of {_TEXTS}.")
+    for name, cell in row.items():
+        if from_csv and "version" not in name.casefold():  # version 1.10 is not 1.1
+            row[name] = _number_or_text(cell, marks)
+    if title:
+        text, row["title"] = f"{title}\n{text}".strip(), title
+    return Chunk(None if id_ is None else str(id_), text, row | metadata)
+
+
+def _is_decimal_mark(mark: str, cell: str) -> bool:
+    """Whether a cell can only mean the mark as a decimal mark, as in 9,50 but not in 1,200."""
+    return mark in cell and [m for m, form in _NUMBERS.items() if form.fullmatch(cell)] == [mark]
+
+
+def _number_or_text(cell: str, marks: set[str]) -> int | float | str:
     """A cell's number, if it has just one reading under the decimal marks in use."""
-    readings = {number for mark in marks or ".," if (number := _number(cell, mark)) is not None}
+    readings = set[int | float]()
+    for mark in marks or _NUMBERS:
+        if match := _NUMBERS[mark].fullmatch(cell):
+            whole = ("-" if match["minus"] else "") + regex.sub(r"\D", "", match["whole"])
+            readings.add(float(f"{whole}.{match['fraction']}") if match["fraction"] else int(whole))
     return readings.pop() if len(readings) == 1 else cell
-
-
-def _number(cell: str, mark: str) -> int | float | None:
-    match = _NUMBERS[mark].fullmatch(cell)
-    if not match:
-        return None
-    whole = ("-" if match["minus"] else "") + regex.sub(r"\D", "", match["whole"])
-    return float(f"{whole}.{match['fraction']}") if match["fraction"] else int(whole)
