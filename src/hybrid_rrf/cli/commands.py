@@ -48,7 +48,6 @@ def search(arguments: Namespace) -> None:
 
 def index(arguments: Namespace) -> None:
     """Make a named index equal to some files."""
-    _check_exists(arguments.path)
     target = _index(arguments.index, arguments, arguments.reembed)
     files, unreadable = sync(target, arguments.path, _warn, arguments.replace)
     print(printable(f"{arguments.index}: {len(target):,} chunks from {files:,} files"))
@@ -133,7 +132,6 @@ def _index(folder: Path, arguments: Namespace, reembed: bool = False) -> HybridI
 def _open(arguments: Namespace) -> HybridIndex:
     """The index at a path, or else our own for the files there, kept in the user's cache."""
     path: Path = arguments.path
-    _check_exists(path)
     if is_index(path):
         if arguments.language:
             raise ValueError("An index keeps its language. Change it with hybrid-rrf index.")
@@ -177,8 +175,3 @@ def _form(value: str | float) -> str:
 
 def _warn(warning: str) -> None:
     print(printable(warning), file=sys.stderr)
-
-
-def _check_exists(path: Path) -> None:
-    if not path.exists():
-        raise ValueError(f"{path} does not exist. Give a folder, a file or an index.")

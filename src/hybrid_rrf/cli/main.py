@@ -18,6 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a narrow terminal encoding must not end the run
     try:
+        if not arguments.path.exists():
+            raise ValueError(f"{arguments.path} does not exist. Give a folder, a file or an index.")
         from hybrid_rrf.cli import commands
 
         return int(getattr(commands, arguments.command)(arguments) or 0)
