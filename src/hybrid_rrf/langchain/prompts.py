@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from langchain_core.callbacks import Callbacks
-from langchain_core.documents import Document
 from langchain_core.prompts import PromptTemplate
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import StructuredTool
@@ -41,14 +40,13 @@ def create_search_tool(
             raise FilterError("The run's context gives no filter. Pass context= to the agent.")
         return {"filter": where}
 
-    def answer(documents: list[Document]) -> tuple[str, Any]:
+    def search(query: str, callbacks: Callbacks = None) -> tuple[str, Any]:
+        documents = retriever.invoke(query, {"callbacks": callbacks}, **arguments())
         return format_context(documents), documents
 
-    def search(query: str, callbacks: Callbacks = None) -> tuple[str, Any]:
-        return answer(retriever.invoke(query, {"callbacks": callbacks}, **arguments()))
-
     async def asearch(query: str, callbacks: Callbacks = None) -> tuple[str, Any]:
-        return answer(await retriever.ainvoke(query, {"callbacks": callbacks}, **arguments()))
+        documents = await retriever.ainvoke(query, {"callbacks": callbacks}, **arguments())
+        return format_context(documents), documents
 
     return StructuredTool.from_function(
         search,
