@@ -135,13 +135,19 @@ class TestWords(WordsSuite):
         ("请每年更换水泵的密封圈", "密封圈怎么换"),
         ("我的猫很好", "猫"),
         ("กรุณาเปลี่ยนซีลปั๊มทุกปี", "ซีลปั๊ม"),
-        ("Замените Уплотнения насоса", "уплотнение"),
+        ("Замените Уплотнения насоса", "уплотнения"),
         ("Several studies agree.", "study"),
     ],
 )
 def test_our_index_reads_text_as_people_write_it(database, text, query):
     store = database.store("pgvector_store", with_texts([text, "fan belt", ""]), indexed=True)
     assert texts_of(lexical(store).search(query)) == [text]
+
+
+def test_our_index_stems_the_language_that_it_is_given(database):
+    store = database.pgvector_store(with_texts(["Die Pumpen laufen", "Ein Riemen"]))
+    create_text_index(store, "German")
+    assert texts_of(lexical(store).search("Pumpe")) == ["Die Pumpen laufen"]
 
 
 def test_a_script_that_the_users_column_cannot_cut_gets_a_note(database):
