@@ -1,4 +1,4 @@
-from .backends.words import create_text_index as create_text_index
+from .backends.registry import create_text_index as create_text_index
 from .core.fusion import fuse as fuse
 from .core.identity import PlaceKeys as PlaceKeys
 from .core.identity import assign_ids as assign_ids

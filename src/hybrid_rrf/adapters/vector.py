@@ -9,8 +9,13 @@ from hybrid_rrf.adapters.known import Kind, kind_of
 from hybrid_rrf.adapters.restrictions import FILTER_NAMES, given, read_filter, unknown_arguments
 from hybrid_rrf.adapters.retriever import RetrieverLeg
 from hybrid_rrf.backends.protocol import Assisting, Backend
-from hybrid_rrf.backends.search import Diversity, ListedStoreLeg, admitted, nearest_eligible
-from hybrid_rrf.backends.words import as_set_up
+from hybrid_rrf.backends.search import (
+    Diversity,
+    ListedStoreLeg,
+    admitted,
+    as_set_up,
+    nearest_eligible,
+)
 from hybrid_rrf.core import legs
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import once

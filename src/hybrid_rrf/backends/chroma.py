@@ -10,17 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from chromadb.api.types import validate_where
 
-from hybrid_rrf.backends.facts import after_fork, recent
-from hybrid_rrf.backends.protocol import (
-    COSINE,
-    EUCLIDEAN,
-    INNER_PRODUCT,
-    Assisting,
-    Backend,
-    Metric,
-    Watched,
-    Writable,
-)
+from hybrid_rrf.backends.metrics import COSINE, EUCLIDEAN, INNER_PRODUCT, Metric
+from hybrid_rrf.backends.protocol import Assisting, Backend, Watched, Writable
 from hybrid_rrf.backends.pushdown import Dialect, is_sendable
 from hybrid_rrf.backends.search import ranking_by_id
 from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS, Chunk, Metadata, encodable
@@ -29,7 +20,7 @@ from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS, from_flat, node_fields
 from hybrid_rrf.filters.translation import join_dictionaries, joined, translate
 from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, conditions_of
 from hybrid_rrf.utils.arrays import Array, pages
-from hybrid_rrf.utils.introspection import memo
+from hybrid_rrf.utils.introspection import after_fork, memo, recent
 
 T = TypeVar("T")
 Where = dict[str, Any] | None

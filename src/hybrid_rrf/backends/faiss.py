@@ -9,14 +9,8 @@ from typing import Any
 import faiss
 import numpy as np
 
-from hybrid_rrf.backends.protocol import (
-    COSINE,
-    EUCLIDEAN,
-    INNER_PRODUCT,
-    Assisting,
-    Backend,
-    Watched,
-)
+from hybrid_rrf.backends.metrics import COSINE, EUCLIDEAN, INNER_PRODUCT
+from hybrid_rrf.backends.protocol import Assisting, Backend, Watched
 from hybrid_rrf.backends.pushdown import Dialect
 from hybrid_rrf.backends.search import ranking_by_id
 from hybrid_rrf.core.chunks import Chunk, to_chunk

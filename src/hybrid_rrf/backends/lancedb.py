@@ -8,16 +8,8 @@ import numpy as np
 from lancedb.index import FTS
 from lancedb.query import MatchQuery
 
-from hybrid_rrf.backends.protocol import (
-    COSINE,
-    EUCLIDEAN,
-    INNER_PRODUCT,
-    AtHand,
-    Backend,
-    Metric,
-    TextSearch,
-    Watched,
-)
+from hybrid_rrf.backends.metrics import COSINE, EUCLIDEAN, INNER_PRODUCT, Metric
+from hybrid_rrf.backends.protocol import AtHand, Backend, TextSearch, Watched
 from hybrid_rrf.backends.pushdown import SIGNS, Dialect, is_sendable, pushable
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Ranking

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_rrf.backends.protocol import COSINE, Assisting, Backend, Metric
+from hybrid_rrf.backends.metrics import COSINE, Metric
+from hybrid_rrf.backends.protocol import Assisting, Backend
 from hybrid_rrf.backends.pushdown import Dialect
 from hybrid_rrf.backends.search import ranking_by_id
 from hybrid_rrf.core.chunks import Chunk, Metadata, to_chunk

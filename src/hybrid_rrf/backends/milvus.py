@@ -10,17 +10,8 @@ from typing import Any
 import numpy as np
 from pymilvus import MilvusException  # type: ignore[import-untyped]
 
-from hybrid_rrf.backends.facts import recent
-from hybrid_rrf.backends.protocol import (
-    COSINE,
-    EUCLIDEAN,
-    INNER_PRODUCT,
-    Assisting,
-    Backend,
-    Metric,
-    TextSearch,
-    Watched,
-)
+from hybrid_rrf.backends.metrics import COSINE, EUCLIDEAN, INNER_PRODUCT, Metric
+from hybrid_rrf.backends.protocol import Assisting, Backend, TextSearch, Watched
 from hybrid_rrf.backends.pushdown import SIGNS, Dialect, accepted, is_sendable, pushable
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Ranking
@@ -28,7 +19,7 @@ from hybrid_rrf.core.nodes import from_flat
 from hybrid_rrf.filters.translation import translate
 from hybrid_rrf.filters.tree import Condition, Filter, typed
 from hybrid_rrf.utils.arrays import Array, pages
-from hybrid_rrf.utils.introspection import is_a
+from hybrid_rrf.utils.introspection import is_a, recent
 
 _BM25 = "BM25BuiltInFunction"
 _METRICS = {"COSINE": COSINE, "IP": INNER_PRODUCT, "L2": EUCLIDEAN}

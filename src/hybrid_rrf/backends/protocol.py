@@ -2,39 +2,18 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self, runtime_checkable
 
-import numpy as np
-
+from hybrid_rrf.backends.metrics import COSINE, Metric
 from hybrid_rrf.backends.pushdown import Dialect
 from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.legs import Ranking, Remote
 from hybrid_rrf.errors import FilterError, StoreError
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import PATTERNS, Filter, conditions_of
-from hybrid_rrf.utils.arrays import Array, unit
-
-
-@dataclass(frozen=True)
-class Metric:
-    """How a store scores a vector against a query. Higher is better."""
-
-    name: str
-    scores: Callable[[Array, Array], Array]  # of a matrix's rows against one vector
-
-    def of(self, chunks: Sequence[Chunk], query: Array) -> list[float]:
-        """The scores of some chunks that have their vectors."""
-        rows = np.reshape([chunk.vector for chunk in chunks], (len(chunks), len(query)))
-        return list(self.scores(rows, query).tolist())
-
-
-# For unit vectors all three equal the cosine, so one `min_score` suits them all.
-COSINE = Metric("cosine", lambda rows, query: unit(rows) @ unit(query))
-INNER_PRODUCT = Metric("inner product", lambda rows, query: rows @ query)
-EUCLIDEAN = Metric("1 - squared l2 / 2", lambda rows, query: 1 - ((rows - query) ** 2).sum(1) / 2)
+from hybrid_rrf.utils.arrays import Array
 
 
 class AtHand(Remote):

@@ -9,19 +9,9 @@ from typing import Any, TypeVar
 
 from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS
 from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
+from hybrid_rrf.filters import tree
 from hybrid_rrf.filters.translation import translate
-from hybrid_rrf.filters.tree import (
-    COMPARISONS,
-    PATTERNS,
-    Condition,
-    Filter,
-    Not,
-    all_of,
-    conditions_of,
-    conjuncts,
-    group,
-    typed,
-)
+from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, Not, all_of, group, typed
 
 T = TypeVar("T")
 SIGNS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
@@ -57,7 +47,7 @@ class Dialect:
         if not isinstance(where, Condition):
             parts = [self.meaning(part, negated) for part in where.parts]
             return group(where.needs_all != negated, parts)
-        compares = where.op in ("$in", *COMPARISONS, *PATTERNS)
+        compares = where.op in ("$in", *COMPARISONS, *tree.PATTERNS)
         parts = [Not(where) if negated else where]
         if compares and negated and not self.negation_keeps_missing:
             parts.append(Condition(where.key, "$exists"))
@@ -95,7 +85,7 @@ def pushable(
             return None
         return Not(condition) if negated else condition
 
-    if where is not None and len(conditions_of(where)) > _MOST_CONDITIONS:
+    if where is not None and len(tree.conditions_of(where)) > _MOST_CONDITIONS:
         return None, False
     pushed = translate(where, leaf, group)
     return pushed, where is None or pushed == _OUR_DIALECT.meaning(where)
@@ -111,7 +101,7 @@ def accepted(
     with suppress(*refusals if where else ()):
         return ask(where), where
     taken = []
-    for part in conjuncts(where):
+    for part in tree.conjuncts(where):
         with suppress(*refusals):
             probe(part)
             taken.append(part)
@@ -150,7 +140,7 @@ def plain_equalities(where: Filter | None) -> Iterator[tuple[str, list[str]]]:
 
     Many stores paste keys and values into a query of their own, so only harmless ones are given.
     """
-    for part in conjuncts(where):
+    for part in tree.conjuncts(where):
         if not (isinstance(part, Condition) and part.op == "$in") or part.instants:
             continue
         values = [v for _, v in part.operands if isinstance(v, str) and _PLAIN_TEXT.fullmatch(v)]

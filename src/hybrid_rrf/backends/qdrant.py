@@ -14,17 +14,8 @@ from grpc import RpcError  # type: ignore[import-untyped]
 from qdrant_client import QdrantClient, models
 from qdrant_client.http.exceptions import UnexpectedResponse
 
-from hybrid_rrf.backends.facts import after_fork
-from hybrid_rrf.backends.protocol import (
-    COSINE,
-    EUCLIDEAN,
-    INNER_PRODUCT,
-    Assisting,
-    Backend,
-    Metric,
-    TextSearch,
-    Watched,
-)
+from hybrid_rrf.backends.metrics import COSINE, EUCLIDEAN, INNER_PRODUCT, Metric
+from hybrid_rrf.backends.protocol import Assisting, Backend, TextSearch, Watched
 from hybrid_rrf.backends.pushdown import Dialect, accepted, pushable
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import wait_for
@@ -33,6 +24,7 @@ from hybrid_rrf.core.nodes import from_flat
 from hybrid_rrf.filters.translation import joined, translate
 from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, all_of, typed
 from hybrid_rrf.utils.arrays import Array, pages
+from hybrid_rrf.utils.introspection import after_fork
 
 _PAGE, _REFUSALS = 2000, (UnexpectedResponse, RpcError)
 # For each distance, its metric and the score for a value that Qdrant gives.

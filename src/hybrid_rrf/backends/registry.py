@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import Any
 
-from hybrid_rrf.backends.protocol import Backend, Writable
+from hybrid_rrf.backends.protocol import Backend, TextSearch, Writable
+from hybrid_rrf.core.settings import expect
 from hybrid_rrf.errors import StoreError
 from hybrid_rrf.utils.introspection import is_a, listed_class
 
@@ -21,9 +22,9 @@ BACKENDS = {
     "langchain_qdrant.qdrant.QdrantVectorStore": ".qdrant",
     "llama_index.vector_stores.qdrant.base.QdrantVectorStore": ".qdrant",
     "llama_index.vector_stores.lancedb.base.LanceDBVectorStore": ".lancedb",
-    "langchain_postgres.vectorstores.PGVector": ".postgres",
-    "langchain_postgres.v2.vectorstores.PGVectorStore": ".postgres",
-    "llama_index.vector_stores.postgres.base.PGVectorStore": ".postgres",
+    "langchain_postgres.vectorstores.PGVector": ".postgres.backend",
+    "langchain_postgres.v2.vectorstores.PGVectorStore": ".postgres.backend",
+    "llama_index.vector_stores.postgres.base.PGVectorStore": ".postgres.backend",
     "langchain_milvus.vectorstores.milvus.Milvus": ".milvus",
     "llama_index.vector_stores.milvus.base.MilvusVectorStore": ".milvus",
 }
@@ -70,7 +71,7 @@ def attached(source: Any) -> Backend:
     is_stock = listed_class(getattr(source, "vector_store", source), BACKENDS, _SEARCH_METHODS)
     backend = backend_for(source) if is_stock or isinstance(source, Backend) else None
     if backend is None:
-        known = ", ".join(sorted({module.lstrip(".") for module in BACKENDS.values()}))
+        known = ", ".join(sorted({module.split(".")[1] for module in BACKENDS.values()}))
         raise TypeError(
             f"hybrid-rrf has no backend for this {type(source).__name__}, as it is set up. It has "
             f"them for {known}; where LlamaIndex keeps the text apart, give the VectorStoreIndex. "
@@ -99,3 +100,29 @@ def writer(backend: Backend) -> Writable:
             "the index catches up by itself, or at once if you call refresh()."
         )
     return backend
+
+
+def create_text_index(store: Any, language: str = "english") -> None:
+    """Let a store's database search words, so that `from_vector_store` needs no copy.
+
+    It is safe to call again, and while others write. `language` names the stemmer.
+    """
+    backend = attached(store)
+    if not isinstance(backend, TextSearch):
+        raise StoreError('This kind of store cannot search words. Leave lexical="auto" for a copy.')
+    backend.create_text_index(language.lower())
+
+
+def searches_words(backend: object, lexical: str) -> bool:
+    """Whether a `lexical=` means that this store's database searches the words."""
+    expect(
+        "lexical", lexical, '"auto", "store" or "memory"', lexical in ("auto", "store", "memory")
+    )
+    can = lexical != "memory" and isinstance(backend, TextSearch) and backend.has_text_index()
+    if lexical == "store" and not can:
+        raise StoreError(
+            "This store has no text index. On Postgres or LanceDB, make one with "
+            "hybrid_rrf.create_text_index(store). Qdrant and Milvus must be set up for hybrid "
+            'search. On any store, lexical="memory" searches a copy.'
+        )
+    return can

@@ -1,4 +1,4 @@
-"""Searches that work on any backend, however little of the filter it can apply."""
+"""Searches by vector and by words on any backend, however little of the filter it can apply."""
 
 import math
 from collections import defaultdict
@@ -8,16 +8,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_rrf.backends.facts import kept, recent
-from hybrid_rrf.backends.protocol import AtHand, Backend
+from hybrid_rrf.backends.protocol import AtHand, Backend, TextSearch
 from hybrid_rrf.core.chunks import Chunk
-from hybrid_rrf.core.legs import Fetch, Ranking, Remote, VectorStoreLeg
+from hybrid_rrf.core.fusion import fuse_lists, holds_one_word
+from hybrid_rrf.core.legs import Fetch, Ranking, Remote, Request, VectorStoreLeg, widen
 from hybrid_rrf.core.pairing import twins_among
+from hybrid_rrf.core.settings import DEFAULT_C
 from hybrid_rrf.filters.tree import NOTHING, Filter
+from hybrid_rrf.lexical.analysis import DEFINES, Analyzer
+from hybrid_rrf.lexical.bm25 import exact_first, raised
 from hybrid_rrf.utils.arrays import Array, unit
+from hybrid_rrf.utils.introspection import kept, recent
 
 _DEPTHS, _PROBED_IDS = (1, 4, 16), 8
 _SMALL_STORE, _MOST_TO_SCORE, _OVERFETCH_SHARE = 2000, 1000, 0.1
+_MOST_SIFTED = 10_000
+_MAY_MISS = (
+    f"the store cannot apply all of this filter, so only its best {_MOST_SIFTED:,} matches were "
+    "checked, and eligible chunks may be missing."
+)
+_ANALYZER = Analyzer()  # for codes and phrases, which no language stems
 
 
 class Diversity(NamedTuple):
@@ -176,3 +186,49 @@ def with_texts(
         renewed = recent(store, "ids by text", read_table)
         found = found if renewed is table else listed_in(renewed)
     return found
+
+
+def best_matches(backend: TextSearch, request: Request) -> Ranking:
+    """The database's best eligible chunks, with those that hold a code or phrase exactly first."""
+
+    def search(terms: Sequence[str], request: Request) -> Ranking:
+        ranking = _matching(backend, request)
+        if names := {term for term in terms if term[0] == DEFINES}:
+            defined = (_ANALYZER.definitions(c.text) if c else () for c in ranking.chunks())
+            ranking = raised(ranking, [not names.isdisjoint(its) for its in defined])
+        for best in filter(None, ranking.chunks(1)):
+            ranking.one_word = holds_one_word(terms, _ANALYZER.terms(best.text))
+        return ranking
+
+    if request.filter == NOTHING or not request.query.strip():
+        return Ranking.of([], [])
+    return exact_first(search, _ANALYZER, request, indexes_codes=False)
+
+
+def as_set_up(backend: Any, vector: Callable[[], Array], request: Request) -> Ranking:
+    """What a sparse or hybrid store's own retriever stands for, but to the full depth."""
+    ranking = words = best_matches(backend, request)
+    if backend.mode == "hybrid":
+        nearest = nearest_eligible(backend, vector(), request.depth, request.filter)
+        answers, lists = Answers(backend), {"words": words, "vectors": nearest}
+        lists = {name: answers.taken(listed) for name, listed in lists.items()}
+        scores = fuse_lists(lists, dict.fromkeys(lists, 1), DEFAULT_C).scores
+        ranking = Ranking.by_score(
+            scores, scores.values(), "fused", source=answers, notes=words.notes
+        )
+    return replace(ranking, filtered=True, made_up_ids=backend.makes_ids)
+
+
+def _matching(backend: TextSearch, request: Request) -> Ranking:
+    where = request.filter
+    ranking = backend.matching(request.query, request.depth, where)
+    if where is None or ranking.filtered or len(ranking.ids) < request.depth:
+        return ranking if where is None or ranking.filtered else ranking.passing(where)
+
+    def fetch(count: int) -> Ranking:
+        return ranking if count == request.depth else backend.matching(request.query, count, where)
+
+    ranking = widen(fetch, request, _MOST_SIFTED)
+    kept = ranking.passing(where)
+    is_cut = len(kept.ids) < request.depth and len(ranking.ids) >= _MOST_SIFTED
+    return replace(kept, notes=[_MAY_MISS]) if is_cut else kept

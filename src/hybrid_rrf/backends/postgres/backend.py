@@ -12,22 +12,14 @@ import numpy as np
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
-from hybrid_rrf.backends.facts import recent
+from hybrid_rrf.backends.metrics import COSINE, EUCLIDEAN, INNER_PRODUCT
+from hybrid_rrf.backends.postgres import table as layouts
 from hybrid_rrf.backends.postgres import text_index
 from hybrid_rrf.backends.postgres.catalog import Facts
-from hybrid_rrf.backends.postgres.conditions import is_among, is_word
-from hybrid_rrf.backends.postgres.rows import Rows
+from hybrid_rrf.backends.postgres.rows import Rows, is_among, is_word
 from hybrid_rrf.backends.postgres.stamps import Stamps
 from hybrid_rrf.backends.postgres.table import Table, as_text, untyped
-from hybrid_rrf.backends.protocol import (
-    COSINE,
-    EUCLIDEAN,
-    INNER_PRODUCT,
-    AtHand,
-    Backend,
-    TextSearch,
-    Watched,
-)
+from hybrid_rrf.backends.protocol import AtHand, Backend, TextSearch, Watched
 from hybrid_rrf.backends.pushdown import Dialect
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.legs import Ranking
@@ -36,6 +28,7 @@ from hybrid_rrf.errors import StoreError
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import Filter
 from hybrid_rrf.utils.arrays import Array
+from hybrid_rrf.utils.introspection import is_a, recent
 
 _PAGE, _MOST_EF_SEARCH, _FACTS_SECONDS, _KEPT_FILTERS = 2000, 1000, 10, 128
 # For each of pgvector's operators: its metric, and the score for one of its distances.
@@ -224,3 +217,15 @@ def _setting(ef_search: int, *others: tuple[str, str]) -> Any:
     widest = sa.func.greatest(sa.literal_column(_SERVERS_EF_SEARCH), ef_search).cast(sa.Text)
     settings = [*others, ("hnsw.ef_search", widest), ("plan_cache_mode", "force_custom_plan")]
     return sa.select(*(sa.func.set_config(name, value, True) for name, value in settings))
+
+
+def attach(store: Any, index: Any) -> Backend | None:
+    """None for a store that embeds in the database or rewrites its queries."""
+    if is_a(store, "langchain_postgres.vectorstores", "PGVector"):
+        return Postgres(layouts.of_pgvector(store), store.embeddings, matches_in_lists=True)
+    if is_a(store, "langchain_postgres.v2.vectorstores", "PGVectorStore"):
+        inner = store._PGVectorStore__vs
+        backend = Postgres(layouts.of_pgvector_store(inner, store._engine), store.embeddings)
+        backend.mode = "hybrid" if inner.hybrid_search_config else "dense"
+        return None if hasattr(store.embeddings, "embed_query_inline_template") else backend
+    return None if store._customize_query_fn else LlamaIndexPostgres(layouts.of_llama_index(store))

@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
-from hybrid_rrf.backends.facts import after_fork
 from hybrid_rrf.core.concurrency import called_from_async, own_loop, wait_for
+from hybrid_rrf.utils.introspection import after_fork
 
 Work = Callable[[Session], Any]
 Transact = Callable[[Work], Any]

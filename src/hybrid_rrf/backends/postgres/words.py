@@ -16,13 +16,13 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import TSQUERY
 from sqlalchemy.orm import Session
 
-from hybrid_rrf.backends.facts import recent
 from hybrid_rrf.backends.postgres.catalog import Facts, TextIndex
 from hybrid_rrf.backends.postgres.table import as_text
 from hybrid_rrf.backends.postgres.text_index import UNSPACED, lexemes_of, unaccented
 from hybrid_rrf.backends.pushdown import is_sendable
 from hybrid_rrf.lexical.analysis import Analyzer, languages, words_of
 from hybrid_rrf.lexical.bm25 import idf
+from hybrid_rrf.utils.introspection import recent
 
 _K1, _B = 1.2, 0.75
 _SAMPLE, _COMMON, _MOST_COUNTED = 2000, 5, 100  # rows

@@ -9,9 +9,8 @@ from functools import partial
 from typing import Any
 
 from hybrid_rrf.backends.changes import Follower
-from hybrid_rrf.backends.registry import writer
-from hybrid_rrf.backends.search import Answers, Known, nearest_eligible, nearest_known
-from hybrid_rrf.backends.words import best_matches, searches_words
+from hybrid_rrf.backends.registry import searches_words, writer
+from hybrid_rrf.backends.search import Answers, Known, best_matches, nearest_eligible, nearest_known
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import ForkSafeLock
 from hybrid_rrf.core.legs import Ranking, Request
