@@ -1,11 +1,11 @@
 """Milvus, through either framework's store. Both have a blocking client, which serves all calls."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pymilvus import MilvusException  # type: ignore[import-untyped]
@@ -21,7 +21,6 @@ from hybrid_rrf.filters.tree import Condition, Filter, typed
 from hybrid_rrf.utils.arrays import Array, pages
 from hybrid_rrf.utils.introspection import is_a, recent
 
-_BM25 = "BM25BuiltInFunction"
 _METRICS = {"COSINE": COSINE, "IP": INNER_PRODUCT, "L2": EUCLIDEAN}
 _PAGE, _MOST_HITS, _MOST_VALUES, _FEW_ROWS = 4096, 16_384, 256, 1000
 _MOST_ON_ZILLIZ = 1024  # hits, on its free and serverless clusters
@@ -29,24 +28,25 @@ _PUSHED_TYPES = {"VARCHAR": str, "INT64": int, "INT32": int, "DOUBLE": float, "B
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 _KEYWORDS = r"and|or|not|in|is|like|null|true|false|exists|iso|interval|threshold|random_sample"
 _NAME = re.compile(rf"(?!({_KEYWORDS}|(json|array|st)_\w+|\w+_match)$)[a-z_]\w*", re.I | re.ASCII)
+_INTEGER = re.compile("0|-?[1-9][0-9]*")
 _EQUALITY = re.compile(r"""\s*(\w+)\s*==\s*(["'])([^"'\\]*)\2\s*""")
 
 
-@dataclass(frozen=True)
-class Schema:
+class Schema(NamedTuple):
     """What only the server can say about a collection."""
 
     primary: str
     types: Mapping[str, str]  # of the fixed fields
     vectors: set[str]
     about: Mapping[str, Any]
-    index: Mapping[str, Any]
+    distance: str
+    is_flat: bool
 
 
 class Milvus(Assisting, TextSearch, Watched):
     """LangChain's store, and all that LlamaIndex's shares with it."""
 
-    EXPRESSION, PARTITIONS, PARAMETERS = "expr", "partition_names", "param"
+    EXPRESSION, PARTITIONS, PARAMETERS, TUNING = "expr", "partition_names", "param", "search_params"
     dialect = Dialect(restricting={EXPRESSION, PARTITIONS}, harmless={PARAMETERS})
     holds_nodes = False
 
@@ -55,11 +55,11 @@ class Milvus(Assisting, TextSearch, Watched):
         self._is_lite = self.shows_edits = uri.endswith(".db")  # which is read again at no charge
         self._most_hits = _MOST_ON_ZILLIZ if "zilliz" in uri else _MOST_HITS
         self._list_keys: set[str] = set()  # the keys under which we have met a list
-        self._short: set[tuple[str, int]] = set()  # searches that few rows pass
+        self._short: set[Hashable] = set()  # searches that few rows pass
 
     @property
     def metric(self) -> Metric:  # type: ignore[override]
-        return _METRICS[schema.index["metric_type"]] if (schema := self._schema()) else EUCLIDEAN
+        return _METRICS[schema.distance] if (schema := self._schema()) else EUCLIDEAN
 
     @property
     def makes_ids(self) -> bool:  # type: ignore[override]
@@ -68,41 +68,35 @@ class Milvus(Assisting, TextSearch, Watched):
     def nearest(self, vector: Array, count: int, where: Filter | None) -> Ranking:
         if not (schema := self._schema()):
             return self.ranking([], [])
-        expression = self._expression(schema, where)
-        given = self.arguments.get(self.PARAMETERS) or self._tuning() or {}
+        given = self.arguments.get(self.PARAMETERS) or getattr(self.store, self.TUNING) or {}
         given = given[0] if isinstance(given, list) else given  # the dense field comes first
-        tuning = dict(given.get("params", given))
+        tuning, search = dict(given.get("params", given)), (str(self.arguments), where, count)
         if "ef" in tuning:  # a server refuses one below the count
             tuning["ef"] = max(tuning["ef"], count)
-        if count <= self._most_hits and (expression, count) not in self._short:
-            hits = self._search(schema, self._vector, vector.tolist(), count, where, tuning)
-            if len(hits) == count or schema.index["index_type"] == "FLAT" or "radius" in tuning:
-                scores = np.array([hit["distance"] for hit in hits])
+        if count <= self._most_hits and search not in self._short:
+            chunks, scores = self._search(self._vector, vector.tolist(), count, where, tuning)
+            if len(chunks) == count or schema.is_flat or "radius" in tuning:
                 scores = 1 - scores / 2 if self.metric is EUCLIDEAN else scores
-                return self.ranking(
-                    [self._chunk(schema, h["entity"]) for h in hits], scores.tolist()
-                )
+                return self.ranking(chunks, scores.tolist())
         # An approximate index gives up early, so compare every row that passes.
         chunks = [chunk for chunk in self.scan(where, vectors=True) if chunk.vector is not None]
         if len(chunks) > _FEW_ROWS or len(self._short) > _FEW_ROWS:
             self._short.clear()
         else:
-            self._short.add((expression, count))  # next time, skip the index
+            self._short.add(search)  # next time, skip the index
         return self.ranking(chunks, self.metric.of(chunks, vector)).first(count)
 
     def has_text_index(self) -> bool:
         return self._sparse is not None
 
     def matching(self, query: str, count: int, where: Filter | None) -> Ranking:
-        if not (schema := self._schema()):
+        if not self._schema():
             return Ranking.of([], [])
-        encode = getattr(
-            getattr(self.store, "sparse_embedding_function", None), "encode_queries", None
-        )
+        function = getattr(self.store, "sparse_embedding_function", None)
+        encode = getattr(function, "encode_queries", None)  # a model in place of Milvus's BM25
         asked = encode([query])[0] if encode else query.replace("\0", " ")
-        hits = self._search(schema, self._sparse, asked, min(count, self._most_hits), where, {})
-        chunks = [self._chunk(schema, hit["entity"]) for hit in hits]
-        ranking = self.ranking(chunks, [abs(hit["distance"]) for hit in hits])
+        chunks, scores = self._search(self._sparse, asked, min(count, self._most_hits), where, {})
+        ranking = self.ranking(chunks, abs(scores).tolist())
         return replace(ranking, score_kind="sparse" if encode else "bm25")
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
@@ -110,29 +104,24 @@ class Milvus(Assisting, TextSearch, Watched):
             return
         keys: list[Any] = list(filter(is_sendable, ids))
         if schema.types[schema.primary] != "VARCHAR":
-            keys = [
-                int(k) for k in keys if re.fullmatch("0|-?[1-9][0-9]*", k) and abs(int(k)) < 2**63
-            ]
+            keys = [int(key) for key in keys if _INTEGER.fullmatch(key) and abs(int(key)) < 2**63]
         for page in pages(keys, min(_PAGE, self._most_hits)):
-            expression = _join(True, [self._expression(schema, None), _among(schema.primary, page)])
-            rows = self.store.client.query(**self._options(schema, expression, vectors))
+            rows = self._ask("query", None, _among(schema.primary, page), vectors)
             yield from (self._chunk(schema, row) for row in rows)
 
     def scan(self, where: Filter | None = None, vectors: bool = False) -> Iterator[Chunk]:
         if schema := self._schema():
-            outputs = self._options(schema, "", vectors)["output_fields"]
-            yield from (self._chunk(schema, row) for row in self._rows(schema, where, outputs))
+            yield from (self._chunk(schema, row) for row in self._rows(where, vectors=vectors))
 
     def version(self) -> Hashable:
-        if self.shows_edits or not (schema := self._schema()):
+        if self.shows_edits or not self._schema():
             return None
-        options = self._options(schema, "") | {"output_fields": ["count(*)"]}
-        return int(self.store.client.query(**options)[0]["count(*)"])
+        return int(self._ask("query", None, output_fields=["count(*)"])[0]["count(*)"])
 
     def stamps(self) -> Mapping[str, Hashable] | None:
         if self.shows_edits or not (schema := self._schema()):
             return None
-        rows = self._rows(schema, self.scope, [schema.primary])
+        rows = self._rows(self.scope, output_fields=[schema.primary])
         return dict.fromkeys(str(row[schema.primary]) for row in rows)
 
     def written_filter(self) -> Filter | None:
@@ -149,52 +138,47 @@ class Milvus(Assisting, TextSearch, Watched):
             return chunk
         return self._chunk(schema, chunk.metadata | {self._text: chunk.text})
 
-    def _search(
-        self, schema: Schema, field: Any, query: Any, count: int, where: Filter | None, tuning: Any
-    ) -> Any:
+    def _search(self, field: Any, query: Any, count: int, where: Filter | None, tuning: Any) -> Any:
         asked = {"anns_field": field, "search_params": {"params": tuning}, "limit": count}
-        search = partial(self.store.client.search, data=[query], **asked)
-        [hits], _ = self._sent(schema, lambda text: search(**self._options(schema, text)), where)
-        return hits
+        [hits], schema = self._ask("search", where, data=[query], **asked), self._schema()
+        chunks = [self._chunk(schema, hit["entity"]) for hit in hits]
+        return chunks, np.array([hit["distance"] for hit in hits])
 
-    def _rows(self, schema: Schema, where: Filter | None, outputs: list[str]) -> Iterator[Any]:
+    def _rows(self, where: Filter | None, **request: Any) -> Iterator[Any]:
         """As pymilvus's `query_iterator`, which breaks on an id with a quote or a backslash."""
-        size, after = min(_PAGE, self._most_hits), ""
-
-        def read(expression: str) -> list[Any]:
-            options = self._options(schema, _join(True, [after, expression]))
-            options |= {"output_fields": outputs, "limit": size, "iterator": "True"}
-            return list(self.store.client.query(**options))
-
+        primary, size, after = self._schema().primary, min(_PAGE, self._most_hits), ""
         while True:
-            page, where = self._sent(schema, read, where)
+            page = list(self._ask("query", where, after, limit=size, iterator="True", **request))
             yield from page
             if len(page) < size // 2:  # a server drops repeated ids, so any page can be a bit short
                 return
-            after = f"{schema.primary} > {_literal(max(row[schema.primary] for row in page))}"
+            after = f"{primary} > {_literal(max(row[primary] for row in page))}"
 
-    def _sent(self, schema: Schema, ask: Callable[[str], Any], where: Filter | None) -> Any:
-        """An older server refuses some of the functions that look into lists."""
+    def _ask(
+        self, method: str, where: Filter | None, also: str = "", vectors: bool = False, **more: Any
+    ) -> Any:
+        """One request. An older server refuses some of the functions that look into lists."""
+        schema, store = self._schema(), self.store
+        outputs = [*(schema.types.keys() - schema.vectors), *([self._vector] if vectors else [])]
+        options = {
+            "collection_name": store.collection_name,
+            "output_fields": outputs + (["$meta"] if schema.about["enable_dynamic_field"] else []),
+            "partition_names": self.arguments.get(self.PARTITIONS),
+            "consistency_level": store.consistency_level,
+            "timeout": getattr(store, "timeout", None),
+        }
 
-        def probe(part: Filter) -> None:
-            self.store.client.query(
-                limit=1, **self._options(schema, self._expression(schema, part))
-            )
+        def send(method: str, request: dict[str, Any], part: Filter | None) -> Any:
+            ours = translate(part, partial(self._test, schema), _join) or ""
+            expression = _join(True, [*self._restrictions(), also, ours])
+            return getattr(store.client, method)(filter=expression, **options | request)
 
-        return accepted(
-            lambda part: ask(self._expression(schema, part)), probe, where, (MilvusException,)
-        )
-
-    def _tuning(self) -> Any:
-        return self.store.search_config if self.holds_nodes else self.store.search_params
+        pushed, _ = pushable(where, lambda _: True, self.holds_nodes)
+        ask, probe = partial(send, method, more), partial(send, "query", {"limit": 1})
+        return accepted(ask, probe, pushed, (MilvusException,))[0]
 
     def _restrictions(self) -> list[str]:
         return [self.arguments.get(self.EXPRESSION, "")]
-
-    def _expression(self, schema: Schema, where: Filter | None) -> str:
-        pushed, _ = pushable(where, lambda _: True, self.holds_nodes)
-        ours = translate(pushed, partial(self._test, schema), _join)
-        return _join(True, [*self._restrictions(), ours or ""])
 
     def _test(self, schema: Schema, condition: Condition, negated: bool) -> str | None:
         key, op, values = condition.key, condition.op, [v for _, v in sorted(condition.operands)]
@@ -206,15 +190,13 @@ class Milvus(Assisting, TextSearch, Watched):
         if op not in ("$in", *SIGNS) or (self._is_lite and len(values) > _MOST_VALUES):
             return None
         is_fixed = key in schema.types or not schema.about["enable_dynamic_field"]
-        lists = [list(same) for _, same in groupby(sorted(values, key=_type_name), _type_name)]
+        lists = [list(same) for _, same in groupby(values, type)]  # a list holds one type
         tests = [f"{key} {SIGNS.get(op, '==')} {_literal(value)}" for value in values]
         if op == "$in" and (is_fixed or not self._is_lite):  # Lite's `in` fails on a stored list
             tests = [_among(key, same) for same in lists]
         if is_fixed:
-            fits = {type(value) for value in values} == {
-                _PUSHED_TYPES.get(schema.types.get(key, ""))
-            }
-            return " or ".join(tests) if fits else None
+            type_ = _PUSHED_TYPES.get(schema.types.get(key, ""))
+            return " or ".join(tests) if set(map(type, values)) == {type_} else None
         if self._is_lite and key not in self._list_keys:
             # Milvus Lite is several times slower if asked to look inside lists. So until we meet
             # one under this key, we let all lists pass, as values of the wrong type.
@@ -224,17 +206,6 @@ class Milvus(Assisting, TextSearch, Watched):
         else:
             tests += [f"json_contains_any({key}, {_literal(same)})" for same in lists]
         return " or ".join(tests)
-
-    def _options(self, schema: Schema, expression: str, vectors: bool = False) -> dict[str, Any]:
-        outputs = [*(schema.types.keys() - schema.vectors), *([self._vector] if vectors else [])]
-        return {
-            "collection_name": self.store.collection_name,
-            "filter": expression,
-            "output_fields": outputs + (["$meta"] if schema.about["enable_dynamic_field"] else []),
-            "partition_names": self.arguments.get(self.PARTITIONS),
-            "consistency_level": self.store.consistency_level,
-            "timeout": getattr(self.store, "timeout", None),
-        }
 
     def _chunk(self, schema: Schema, row: Mapping[str, Any]) -> Chunk:
         reserved = {schema.primary, self._text, *schema.vectors}
@@ -251,7 +222,7 @@ class Milvus(Assisting, TextSearch, Watched):
             chunk.vector = np.array(vector, np.float32)
         return chunk
 
-    def _schema(self) -> Schema | None:
+    def _schema(self) -> Any:
         """None until LangChain creates the collection and notes its fields, on the first write."""
         return recent(self.store, f"schema of {getattr(self.store, 'fields', '')}", self._describe)
 
@@ -264,14 +235,15 @@ class Milvus(Assisting, TextSearch, Watched):
         types = {field["name"]: field["type"].name for field in about["fields"]}
         [primary] = [field["name"] for field in about["fields"] if field.get("is_primary")]
         vectors = {field for field, type_ in types.items() if "VECTOR" in type_}
-        return Schema(primary, types, vectors, about, index)
+        is_flat = index["index_type"] == "FLAT"
+        return Schema(primary, types, vectors, about, index["metric_type"], is_flat)
 
 
 class LlamaIndexMilvus(Milvus):
     """The store drops `string_expr` beside any other restriction. We fail closed, and obey all."""
 
     EXPRESSION, PARTITIONS = "string_expr", "milvus_partition_names"
-    PARAMETERS = "milvus_search_config"
+    PARAMETERS, TUNING = "milvus_search_config", "search_config"
     dialect = Dialect({EXPRESSION, PARTITIONS, "node_ids", "doc_ids"}, harmless={PARAMETERS})
     holds_nodes = True
 
@@ -290,10 +262,6 @@ def _among(field: str, values: Iterable[Any]) -> str:
     return f"{field} in {_literal(list(values))}"
 
 
-def _type_name(value: Any) -> str:
-    return type(value).__name__  # a list may hold values of only one type
-
-
 def _literal(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_literal, value))}]"
@@ -307,8 +275,8 @@ def attach(store: Any, index: Any) -> Backend | None:
         fields = store.text_key, store.embedding_field, sparse
         return LlamaIndexMilvus(store, store.uri, *fields) if store.enable_dense else None
     dense, made = store._vector_fields_from_embedding, store._vector_fields_from_function
-    bm25 = [one for one in store._as_list(store.builtin_func) if type(one).__name__ == _BM25]
-    unusual = len(dense) != 1 or len(made) > 1 or len(made) != len(bm25) or store._is_sparse
+    functions = [type(one).__name__ for one in store._as_list(store.builtin_func)]
+    unusual = len(dense) != 1 or functions not in ([], ["BM25BuiltInFunction"]) or store._is_sparse
     if unusual or store.vector_schema or store._metadata_field:
         return None
     uri = store._connection_args.get("uri", "")

@@ -5,7 +5,6 @@ import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -64,14 +63,12 @@ class Postgres(Backend, TextSearch, Watched):
             rows = self.table.run(self._settings(count, facts), eligible.by_index, **values)
             # The index's distance gives the store's order, and score, if the vectors have length 1.
             score = _METRICS[facts.vector_index[1]][1]
-            if score is not self._score and any(
-                abs(score(r[-2]) - self._score(r[-1])) > 0.01 for r in rows
-            ):
-                rows = []
+            gaps = (abs(score(row.distance) - self._score(row[-1])) for row in rows)
+            rows = [] if score is not self._score and max(gaps, default=0) > 0.01 else rows
         if len(rows) < count:  # the index may have given up
             rows = self.table.run(eligible.by_distance, **values)
         scores = np.nan_to_num(self._score(np.array([row[-1] for row in rows]))).tolist()
-        return self._ranking(list(zip(rows, scores, strict=True)), self.metric.name, eligible)
+        return self._ranking(rows, scores, self.metric.name, eligible)
 
     def has_text_index(self) -> bool:
         facts = self._facts()
@@ -81,7 +78,7 @@ class Postgres(Backend, TextSearch, Watched):
         if not self._facts():
             return Ranking.of([], [], score_kind="bm25")
         eligible = self._rows(where)
-        ranking = self._ranking(eligible.words.best(query, count), "bm25", eligible)
+        ranking = self._ranking(*eligible.words.best(query, count), "bm25", eligible)
         return replace(ranking.first(count), notes=eligible.words.notes(query))
 
     def create_text_index(self, language: str) -> None:
@@ -149,11 +146,10 @@ class Postgres(Backend, TextSearch, Watched):
             return Rows(self._facts(), where, self.holds_nodes, restrictions)
         return self._rows_for(self._facts(), where)
 
-    def _ranking(self, scored: list[tuple[Any, float]], kind: str, eligible: Rows) -> Ranking:
+    def _ranking(self, rows: Any, scores: list[float], kind: str, eligible: Rows) -> Ranking:
         """Of rows with one id, the last that was written stands for all."""
-        ids, scores = [row[1] for row, _ in scored], [score for _, score in scored]
-        rows = [row for row, _ in scored]
-        newest = {row[1]: row for row in sorted(rows, key=itemgetter(0))}
+        ids = [id_ for _, id_, *_ in rows]
+        newest = {row[1]: row for row in sorted(rows)}  # by key, which is the first column
         source = AtHand(lambda wanted: [self._chunk(newest[id_]) for id_ in wanted])
         return Ranking.by_score(ids, scores, kind, source=source, filtered=eligible.is_exact)
 
@@ -168,9 +164,7 @@ class Postgres(Backend, TextSearch, Watched):
 
     def _settings(self, count: int, facts: Facts) -> Any:
         """A statement whose settings last only for its transaction."""
-        given = {
-            name.replace("_", ".", 1): self.arguments.get(name) for name in self.dialect.harmless
-        }
+        given = {n.replace("_", ".", 1): self.arguments.get(n) for n in self.dialect.harmless}
         settings = {k: v for k, v in (*self.table.settings.items(), *given.items()) if v}
         if facts.goes_on:
             settings["hnsw.iterative_scan"] = settings["ivfflat.iterative_scan"] = "relaxed_order"
@@ -207,9 +201,7 @@ class LlamaIndexPostgres(Postgres):
 
     def _restrictions(self) -> list[Any]:
         places = {"node_ids": self.table.id, "doc_ids": self.table.document.op("->>")("ref_doc_id")}
-        return [
-            is_among(at, ids) for name, at in places.items() if (ids := self.arguments.get(name))
-        ]
+        return [is_among(at, ids) for n, at in places.items() if (ids := self.arguments.get(n))]
 
 
 @lru_cache

@@ -9,11 +9,10 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from itertools import combinations
+from itertools import chain, combinations, compress
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import TSQUERY
 from sqlalchemy.orm import Session
 
 from hybrid_rrf.backends.postgres.catalog import Facts, TextIndex
@@ -97,10 +96,9 @@ class Words:
         stemmer = index.language.rpartition(".")[2]
         self._analyzer = Analyzer(stemmer if stemmer in languages() else "none")
         self._words: Any = sa.literal_column(f"({index.lexemes})")
-        self._held = _IN_TSVECTOR if index.is_stored else _IN_TEXT
-        self._rows = eligible.add_columns(
-            (self._words if index.is_stored else sa.null()).label("words")
-        )
+        self._is_stored = stored = index.is_stored
+        self._held = _IN_TSVECTOR if stored else _IN_TEXT
+        self._rows = eligible.add_columns(self._words.label("words")) if stored else eligible
         self._scoring = cache(self._write_scoring)
 
         lexemes = lexemes_of("query", index.language).replace(":", r"\:")
@@ -113,22 +111,22 @@ class Words:
 
     def notes(self, query: str) -> list[str]:
         """What the user should know about the answer to a query."""
-        return [_UNCUT] if self._index.is_stored and re.search(f"[{UNSPACED}]{{3}}", query) else []
+        return [_UNCUT] if self._is_stored and re.search(f"[{UNSPACED}]{{3}}", query) else []
 
-    def best(self, query: str, count: int) -> list[tuple[Any, float]]:
-        """The best rows, each with its score."""
+    def best(self, query: str, count: int) -> tuple[list[Any], list[float]]:
+        """The best rows, and their scores."""
         exact = self._analyzer.query(query).exact
         codes = {one.text: one.importance for one in exact if is_sendable(one.text)}
         # A lookup also asks for K7 as K-7, and the reverse, since Postgres keeps those apart.
         joined = " ".join(re.sub(r"(?<=\w)[- ](?=\d)", "", c) for c in codes if codes[c] == 1)
         others = {*joined.split(), *re.sub(r"(?<=[a-z])(?=\d)", "-", joined).split()} - {*codes}
         asked = " ".join([query, *sorted(others)]).replace("\0", " ")
-        wanted = count if self._index.is_stored else 3 * count // 2
+        wanted = count if self._is_stored else 3 * count // 2
         rows, statistics = self._table.transact(partial(self._search, asked, codes, wanted))
         scores = [row.score for row in rows]
-        if rows and not self._index.is_stored:
+        if rows and not self._is_stored:
             scores = self._scores(rows, query, statistics)
-        return [(row, score) for row, score in zip(rows, scores, strict=True) if score]
+        return list(compress(rows, scores)), list(filter(None, scores))
 
     def _search(self, query: str, codes: dict[str, float], count: int, session: Session) -> Any:
         *_, listed, hides_rows, is_few = session.execute(self._analysis, {"query": query}).one()
@@ -140,9 +138,8 @@ class Words:
         # Postgres uses no text index under row-level security, and what one request may see must
         # not shape another's scores. So there, one pass samples and one scores.
         scans = hides_rows or not self._index.is_indexed
-        total, size, holding = statistics = (self._sampled if scans else self._counted)(
-            session, terms
-        )
+        statistics = self._sampled(session, terms) if scans else self._counted(session, terms)
+        total, size, holding = statistics
         weights = {one: terms[one].repeats * idf(n, total) for one, n in sorted(holding.items())}
         lexemes = sorted(weights, key=weights.__getitem__, reverse=True)[:_MOST_TERMS]
         shares = {terms[lexeme].quoted: holding[lexeme] / total for lexeme in lexemes}
@@ -164,7 +161,7 @@ class Words:
         found, tier, budget = dict[Any, Any](), "", _ROWS_A_HIT * count / total
         any_word = _rarest(shares, math.inf)
         if shares and (scans or is_few):
-            found, tier = best_of(any_word, None, not (scans or self._index.is_stored)), any_word
+            found, tier = best_of(any_word, None, not (scans or self._is_stored)), any_word
         while len(found) < count and tier != any_word:
             before, tier = tier, _rarest(shares, budget)
             if tier != before:
@@ -175,12 +172,9 @@ class Words:
         return list(found.values()), statistics
 
     def _write_scoring(self, by_index: bool, has_codes: bool) -> Any:
-        rows, holds = (
-            self._rows,
-            self._words.bool_op("@@")(sa.cast(sa.bindparam("tsquery"), TSQUERY)),
-        )
-        if by_index or self._index.is_stored:
-            rows = rows.where(holds if by_index else _unindexed(holds))
+        holds = self._words.bool_op("@@")(sa.text("CAST(:tsquery AS tsquery)"))
+        rows = self._rows.where(holds if by_index else _unindexed(holds))
+        rows = rows if by_index or self._is_stored else self._rows
         bonus = _BONUS if has_codes else "0"
         score = sa.text(f"*, {_SCORE.format(self._held)} + {bonus} AS merit")
         best = sa.select(score).select_from(rows.limit(sa.bindparam("most")).subquery())
@@ -227,14 +221,8 @@ class Words:
         """BM25 by our own analysis, for rows that Postgres could only score roughly."""
         analyzer, (total, size, holding) = self._analyzer, statistics
         asked, texts = Counter(analyzer.query(query).terms), [words_of(row.text) for row in rows]
-        words = {word: analyzer.terms_of(word) for word in set().union(*texts)}
-        words = {word: terms for word, terms in words.items() if not asked.keys().isdisjoint(terms)}
-        counts = [
-            Counter(
-                term for word in filter(words.get, text) for term in words[word] if term in asked
-            )
-            for text in texts
-        ]
+        words = {w: [*filter(asked.get, analyzer.terms_of(w))] for w in set().union(*texts)}
+        counts = [Counter(chain.from_iterable(map(words.__getitem__, text))) for text in texts]
         # A term that is no lexeme, such as a whole code, is in few rows but these.
         holding = {**Counter(term for held in counts for term in held), **holding}
         weights = {t: asked[t] * idf(n, max(total, n)) for t, n in holding.items() if t in asked}
