@@ -1,6 +1,5 @@
 """Searches by vector and by words on any backend, however little of the filter it can apply."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -21,7 +20,6 @@ from hybrid_rrf.utils.arrays import Array, unit
 from hybrid_rrf.utils.introspection import kept, recent
 
 _DEPTHS, _PROBED_IDS = (1, 4, 16), 8
-_SMALL_STORE, _MOST_TO_SCORE, _OVERFETCH_SHARE = 2000, 1000, 0.1
 _MOST_SIFTED = 10_000
 _MAY_MISS = (
     f"the store cannot apply all of this filter, so only its best {_MOST_SIFTED:,} matches were "
@@ -35,15 +33,6 @@ class Diversity(NamedTuple):
 
     candidates: int  # how many of the nearest chunks it chooses among
     relevance: float  # the weight of nearness to the query; the rest is for being unlike others
-
-
-class Known(NamedTuple):
-    """What a copy of a store knows about which of its chunks pass a filter."""
-
-    total: int
-    passing: int
-    verdict: Callable[[str], bool | None]  # by id, and None for a chunk that is newer than the copy
-    passing_ids: Callable[[], Sequence[str]]
 
 
 class Answers(Remote):
@@ -97,27 +86,6 @@ def _search(backend: Backend, vector: Array, depth: int, where: Filter | None) -
     # Few chunks pass, and the store cannot tell which: find them, and score them exactly.
     ids = [str(chunk.id) for chunk in backend.scan(where) if where.matches(chunk.fields)]
     return backend.nearest_among(vector, depth, ids)
-
-
-def nearest_known(
-    backend: Backend, vector: Array, depth: int, where: Filter, known: Known
-) -> Ranking | None:
-    """Spare a store that filters slowly its filter. None if that would not be cheaper."""
-    if known.total <= _SMALL_STORE or not known.passing:
-        return None
-    count = math.ceil(1.25 * depth * known.total / known.passing)
-    if known.passing <= min(_MOST_TO_SCORE, count / 3):
-        return backend.nearest_among(vector, depth, known.passing_ids())
-    while count <= _OVERFETCH_SHARE * known.total:
-        ranking = backend.nearest(vector, count, None)
-        verdicts = list(map(known.verdict, ranking.ids))
-        new = ranking.keep([at for at, verdict in enumerate(verdicts) if verdict is None])
-        admitted_new = set(new.passing(where).ids)
-        rows = [at for at, id_ in enumerate(ranking.ids) if verdicts[at] or id_ in admitted_new]
-        if len(rows) >= depth:
-            return ranking.keep(rows)
-        count *= 2
-    return None
 
 
 def _diversified(backend: Backend, vector: Array, nearest: Ranking, mmr: Diversity) -> Ranking:

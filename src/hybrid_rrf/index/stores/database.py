@@ -1,25 +1,21 @@
 """A vector database as an index's store. BM25 runs in it, or else on a mirror in memory."""
 
-import json
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from hybrid_rrf.backends.changes import Follower
 from hybrid_rrf.backends.registry import searches_words, writer
-from hybrid_rrf.backends.search import Answers, Known, best_matches, nearest_eligible, nearest_known
+from hybrid_rrf.backends.search import Answers, best_matches, nearest_eligible
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import ForkSafeLock
 from hybrid_rrf.core.legs import Ranking, Request
-from hybrid_rrf.core.nodes import node_fields
 from hybrid_rrf.core.settings import expect, is_number
 from hybrid_rrf.errors import StoreError
-from hybrid_rrf.filters.tree import NOTHING, all_of, passes, typed
+from hybrid_rrf.filters.tree import NOTHING, all_of, passes
 from hybrid_rrf.index.protocol import Ids, IndexSettings, Replacing, Store, Where
-from hybrid_rrf.index.stores.memory.store import MemoryStore
+from hybrid_rrf.index.stores.mirror import Mirror
 from hybrid_rrf.utils.arrays import Array, check_dimension
 
 _UNUSED = (
@@ -48,14 +44,14 @@ class DatabaseStore(Store):
 
     def view(self) -> "DatabaseView":
         if self.mirror:
-            self.mirror.follower.keep_up()
+            self.mirror.keep_up()
         return DatabaseView(self)
 
-    def mirror_for(self, where: Where) -> "Mirror | None":
+    def mirror_for(self, where: Where) -> Mirror | None:
         """A retriever's filter can be replaced, and then the mirror must hold the other chunks."""
-        if self.mirror and all_of(where, self.mirror.follower.backend.scope) != where:
+        if self.mirror and all_of(where, self.mirror.backend.scope) != where:
             with self._lock:
-                if self.mirror.follower.backend.scope:
+                if self.mirror.backend.scope:
                     self.backend = self.backend.within(None)
                     self.open(self._settings)
         return self.mirror
@@ -88,25 +84,12 @@ class DatabaseStore(Store):
 
     def refresh(self) -> None:
         if self.mirror:
-            self.mirror.follower.catch_up()
+            self.mirror.catch_up()
 
     def _delete(self, ids: Sequence[str], written: Sequence[str]) -> None:
         writer(self.backend).delete(ids)
         if self.mirror:
-            self.mirror.follower.take([*written, *ids])
-
-
-class Mirror(MemoryStore):
-    """A copy of a database's text and metadata."""
-
-    def __init__(self, backend: Any, max_staleness: float | None, settings: IndexSettings) -> None:
-        super().__init__()
-        self.open(settings)
-        self.follower = Follower(backend, max_staleness, lambda: self.view().ids(), self._take)
-        self.follower.catch_up()
-
-    def _take(self, chunks: list[Chunk], gone: list[str]) -> None:
-        self.write(list(map(_mirrored, chunks)), lambda: self.view().ids(gone))
+            self.mirror.take([*written, *ids])
 
 
 class DatabaseView(Answers):
@@ -125,36 +108,10 @@ class DatabaseView(Answers):
         return replace(self.taken(ranking), searched_in=self._store.lexical)
 
     def semantic(self, vector: Array, request: Request) -> Ranking:
-        where, backend, ranking = (
-            all_of(request.filter, self._store.where),
-            self._store.backend,
-            None,
-        )
-        if not (mirror := self._store.mirror_for(where)):
-            return self.taken(nearest_eligible(backend, vector, request.depth, where))
-        held = mirror.view()
-        if where and backend.filters_slowly and (mask := held.mask(where)):
-
-            def verdict(id_: str) -> bool | None:
-                return None if (row := held.row_of(id_)) is None else bool(mask.flags[row])
-
-            known = Known(held.count, mask.count, verdict, partial(held.ids, None, where))
-            ranking = nearest_known(backend, vector, request.depth, where, known)
-        ranking = ranking or nearest_eligible(backend, vector, request.depth, where)
-        if not backend.shows_edits and None in map(held.row_of, ranking.ids):
-            mirror.follower.doubt()
-        return self.taken(ranking)
-
-
-def _mirrored(chunk: Chunk) -> Chunk:
-    """A chunk in JSON's types, which a store in memory need not keep to."""
-    metadata = json.loads(json.dumps(chunk.metadata, default=_as_json, skipkeys=True))
-    return Chunk(chunk.id, chunk.text, metadata, node_fields(chunk.node))
-
-
-def _as_json(value: Any) -> Any:
-    kind, plain = typed(value)
-    return list(value) if kind == "list" else str(value) if kind == "other" else plain
+        where = all_of(request.filter, self._store.where)
+        if mirror := self._store.mirror_for(where):
+            return self.taken(mirror.nearest(vector, request.depth, where))
+        return self.taken(nearest_eligible(self._store.backend, vector, request.depth, where))
 
 
 def _ids(chunks: Iterable[Chunk]) -> list[str]:

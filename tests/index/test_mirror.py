@@ -7,8 +7,8 @@ from support import P, WordEmbeddings, ids, new_name
 from words_suite import check_forked_workers
 
 from hybrid_rrf import HybridRRFRetriever, StoreError, create_text_index
-from hybrid_rrf.backends import changes
 from hybrid_rrf.backends.chroma import ChromaBackend
+from hybrid_rrf.index.stores import mirror
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def store(chroma_server):
 @pytest.fixture
 def clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(changes, "monotonic", lambda: now[0])
+    monkeypatch.setattr(mirror, "monotonic", lambda: now[0])
     return now
 
 
