@@ -8,8 +8,7 @@ from pydantic import BaseModel
 from support import WordEmbedding, fixed
 
 from hybrid_rrf import HybridIndex, HybridRRFRetriever, evaluate, llama_index
-from hybrid_rrf.evaluation.passages import comparable, held_by
-from hybrid_rrf.evaluation.queries import load_queries
+from hybrid_rrf.evaluation.queries import comparable, held_by, load_queries
 
 SEAL = "Replace the seal of the pump every two years."
 BELT = "Tighten the belt of the fan when it squeals."

@@ -4,16 +4,18 @@ import json
 import os
 import random
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import regex
+
 from hybrid_rrf.core.chunks import to_chunk
 from hybrid_rrf.core.pipeline import checked_query
 from hybrid_rrf.core.spelling import codes_in, only_names
-from hybrid_rrf.evaluation.passages import comparable
 from hybrid_rrf.files.formats import FileError, read_file
 from hybrid_rrf.files.tables import DELIMITED, TABLES, column_name, read_rows, take
 from hybrid_rrf.filters.syntax import parse_filter
@@ -29,6 +31,8 @@ _GRADE, _MAX_GRADE = re.compile(r"([+-]?\d+)([.,]0{1,2})?"), 1000
 
 Queries = str | os.PathLike[str] | Iterable[Any]
 _RARE, _LENGTHS = 3, range(4, 61)
+_NOT_LETTER_OR_DIGIT = regex.compile(r"[^\p{L}\p{M}\p{N}]+")
+_SHORTEST_PART = 30  # a shorter chunk, such as a heading, is too little of a long passage
 
 
 @dataclass
@@ -242,3 +246,30 @@ def identifier_queries(
         {"query": spelling[key], "relevant": labels[key], "type": "identifier", "generated": True}
         for key in random.Random(seed).sample(rare, min(count, len(rare)))
     ]
+
+
+def comparable(text: str) -> str:
+    """Letters and digits alone, because loaders change spaces, line breaks, quotes and markup."""
+    return str(_NOT_LETTER_OR_DIGIT.sub("", unicodedata.normalize("NFKC", text).casefold()))
+
+
+def held_by(chunk: str, passages: dict[str, str]) -> list[str]:
+    """The labels of the comparable passages that overlap a chunk by half of the shorter text.
+
+    They must agree until one of them ends. A text that differs in the middle, if only by a product
+    code, is another text.
+    """
+    text, held = comparable(chunk) if passages else "", []
+    for label, passage in passages.items():
+        needed = min((len(passage) + 1) // 2, max(len(text) // 2, _SHORTEST_PART))
+        if _starts_within(text, passage, needed) or _starts_within(passage, text, needed):
+            held.append(label)
+    return held
+
+
+def _starts_within(outer: str, inner: str, needed: int) -> bool:
+    opening = inner[:needed]
+    at = outer.find(opening) if len(opening) == needed else -1
+    while at >= 0 and not inner.startswith(outer[at : at + len(inner)]):
+        at = outer.find(opening, at + 1)
+    return at >= 0

@@ -14,11 +14,10 @@ import numpy as np
 from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.core.results import NOTICE
 from hybrid_rrf.core.settings import check_count
-from hybrid_rrf.evaluation.findings import findings
 from hybrid_rrf.evaluation.metrics import METRICS
 from hybrid_rrf.evaluation.queries import Queries, load_queries
 from hybrid_rrf.evaluation.runs import BEFORE_RERANK, FUSED, REASONS, QueryRun, run_query
-from hybrid_rrf.evaluation.scores import Scores
+from hybrid_rrf.evaluation.scores import Scores, findings
 from hybrid_rrf.index.embedding.embedder import LOCAL_PREFIX, to_embedder
 from hybrid_rrf.index.legs import IndexLeg, SemanticLeg
 from hybrid_rrf.utils.rendering import plain_table, render

@@ -11,8 +11,7 @@ from hybrid_rrf.core.pairing import keyed_id
 from hybrid_rrf.core.pipeline import search
 from hybrid_rrf.core.plan import Plan
 from hybrid_rrf.core.results import SearchResult
-from hybrid_rrf.evaluation.passages import comparable, held_by
-from hybrid_rrf.evaluation.queries import LabelledQuery
+from hybrid_rrf.evaluation.queries import LabelledQuery, comparable, held_by
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import all_of, passes
 
