@@ -75,8 +75,8 @@ class Database:
         return store
 
     def llama_store(self, **options):
+        options.setdefault("table_name", f"t{uuid.uuid4().hex}")
         store = LlamaIndexStore(
-            table_name=f"t{uuid.uuid4().hex}",
             embed_dim=DIMENSION,
             engine=self.llama_engine,
             async_engine=create_async_engine(self.with_driver("asyncpg"), poolclass=sa.NullPool),

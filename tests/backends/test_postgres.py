@@ -272,7 +272,7 @@ def test_one_scan_of_the_index_serves_a_common_tenant(database, kind, without_in
     run, sent = backend.table.run, []
     backend.table.run = lambda *sql, **values: sent.append((sql, values)) or run(*sql, **values)
     assert len(backend.nearest(QUERY, 100, parse_filter({"tenant": "usual"})).ids) == 100
-    [_, (search, values)] = sent  # after the facts about the table
+    [(search, values)] = sent
     scans = sa.text("SELECT pg_stat_get_xact_numscans(CAST('near' AS regclass))")
     assert run(*search, scans, **values)[0][0] > 0
 

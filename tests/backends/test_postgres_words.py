@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from langchain_postgres import Column, PGEngine, PGVector, PGVectorStore
 from llama_index.vector_stores.postgres import PGVectorStore as LlamaIndexStore
 from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.orm import Session
 from store_suite import named, nodes_of, teams, texts_of
 from support import LISTS, SCALARS, WordEmbeddings, filters, ids, varied_documents
 from words_suite import WordsSuite, check_forked_workers
@@ -136,6 +137,7 @@ class TestWords(WordsSuite):
         ("我的猫很好", "猫"),
         ("กรุณาเปลี่ยนซีลปั๊มทุกปี", "ซีลปั๊ม"),
         ("Замените Уплотнения насоса", "уплотнения"),
+        ("The fan is dying.", "dying"),
         ("Several studies agree.", "study"),
     ],
 )
@@ -144,10 +146,101 @@ def test_our_index_reads_text_as_people_write_it(database, text, query):
     assert texts_of(lexical(store).search(query)) == [text]
 
 
-def test_our_index_stems_the_language_that_it_is_given(database):
-    store = database.pgvector_store(with_texts(["Die Pumpen laufen", "Ein Riemen"]))
-    create_text_index(store, "German")
-    assert texts_of(lexical(store).search("Pumpe")) == ["Die Pumpen laufen"]
+@pytest.mark.parametrize(
+    ("language", "text", "query"),
+    [
+        ("German", "Pumpen", "Pumpe"),
+        ("german", "Straße", "Straße"),
+        ("french", "journaux", "journaux"),
+    ],
+)
+def test_our_index_stems_the_language_that_it_is_given(database, language, text, query):
+    store = database.pgvector_store(with_texts([text, "Riemen"]))
+    create_text_index(store, language)
+    create_text_index(store)
+    with pytest.raises(StoreError, match=language.lower()):
+        create_text_index(store, "dutch")
+    assert texts_of(lexical(store).search(query)) == [text]
+    assert texts_of(lexical(under_a_policy(database)).search(query)) == [text]
+
+
+def under_a_policy(database):
+    """The last table, for a role to which a policy shows every row."""
+    table = database.table
+    database.run(
+        f"ALTER TABLE {table} ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON {table} USING (true)"
+    )
+    role = {"server_settings": {"role": "pg_read_all_data"}}
+    host = PGEngine.from_connection_string(database.with_driver("asyncpg"), connect_args=role)
+    return PGVectorStore.create_sync(host, WordEmbeddings(), table)
+
+
+def test_under_a_policy_a_word_is_not_lost_among_others_that_hold_its_letters(database):
+    texts = [*(f"start the party {n}" for n in range(400)), "A long note on some modern\nart, too."]
+    database.store("pgvector_store", with_texts(texts), indexed=True)
+    assert texts_of(lexical(under_a_policy(database)).search("art")) == texts[-1:]
+
+
+def test_only_the_tables_owner_can_make_its_index(database):
+    database.pgvector_store(CHUNKS[:3])
+    with pytest.raises(StoreError, match="owner"):
+        create_text_index(under_a_policy(database))
+
+
+def test_a_table_of_the_same_name_in_another_schema_is_left_alone(database):
+    name = database.llama_index(CHUNKS[:3]).vector_store.table_name
+    store = database.llama_store(table_name=name, schema_name="other")
+    assert lexical(store).search("text") == []
+    with pytest.raises(StoreError, match="no table yet"):
+        create_text_index(store)
+
+
+def test_a_table_that_has_grown_is_sampled_anew(database):
+    index = database.llama_index(with_texts(["pump"]), hybrid_search=True)
+    early = lexical(index)
+    early.search("pump")
+    index.insert_nodes(list(map(node_of, with_texts([f"pump seal {n % 3}" for n in range(400)]))))
+    scores = [
+        one.search("seal 2").fusion.lists["lexical"].scores for one in (early, lexical(index))
+    ]
+    assert scores[0] == scores[1]
+
+
+def test_our_settings_hold_on_an_engine_that_commits_each_statement(database):
+    engine = sa.create_engine(database.with_driver("psycopg"), isolation_level="AUTOCOMMIT")
+    create_text_index(store := PGVector(WordEmbeddings(), connection=engine))
+    backend = backend_for(store)
+    statements = backend._settings(500, backend._facts()), sa.text("SHOW hnsw.ef_search")
+    assert backend.table.run(*statements) == [("500",)]
+    with engine.connect() as connection:
+        assert connection.connection.dbapi_connection.autocommit
+
+
+def test_async_calls_may_each_bring_a_new_loop(database):
+    name = database.llama_index(CHUNKS[:3], hybrid_search=True).vector_store.table_name
+    store = LlamaIndexStore(
+        *map(database.with_driver, ["psycopg2", "asyncpg"]), name, hybrid_search=True
+    )
+    retriever = lexical(store).as_retriever()
+    assert [len(asyncio.run(retriever.ainvoke("text"))) for _ in range(3)] == [3] * 3
+
+
+@pytest.mark.parametrize("kind", ["pgvector", "llama_index"])
+async def test_a_hook_on_the_stores_async_sessions_applies(database, kind):
+    class Hooked(Session):
+        pass
+
+    owners, _ = guarded(database, kind)
+    create_text_index(owners)
+    if kind == "pgvector":
+        options = {"connection": database.with_driver("psycopg"), "async_mode": True}
+        store = PGVector(WordEmbeddings(), collection_name=owners.collection_name, **options)
+    retriever = lexical(store if kind == "pgvector" else owners).as_retriever()
+    maker = store.session_maker if kind == "pgvector" else owners.vector_store._async_session
+    maker.configure(sync_session_class=Hooked)
+    sa.event.listen(Hooked, "after_begin", lambda _, __, connection: as_tenant(connection))
+    TENANT.set("red")
+    assert texts_of(await retriever.asearch("pump")) == ["pump seal"]
 
 
 def test_a_script_that_the_users_column_cannot_cut_gets_a_note(database):

@@ -68,11 +68,12 @@ class LanceBackend(Backend, TextSearch, Watched):
         rows = search.to_arrow()
         return self._ranking(rows, rows["_score"].to_pylist(), "bm25", exact)
 
-    def create_text_index(self, language: str) -> None:
+    def create_text_index(self, language: str | None) -> None:
         if self._store._table is None:
             raise StoreError("The store has no table yet. Add a node to it, and then try again.")
         if not self.has_text_index():
-            self._latest().create_index(self._store.text_key, config=FTS(language=language.title()))
+            config = FTS(language=(language or "english").title())
+            self._latest().create_index(self._store.text_key, config=config)
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         for page in pages(filter(is_sendable, ids), _PAGE):

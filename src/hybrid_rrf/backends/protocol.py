@@ -111,7 +111,7 @@ class TextSearch(Protocol):
     def matching(self, query: str, count: int, where: Filter | None) -> Ranking:
         """As `nearest`, for the chunks with any of a query's words. No text is query syntax."""
 
-    def create_text_index(self, language: str) -> None:
+    def create_text_index(self, language: str | None) -> None:
         """Set the store up, unless it is."""
         if not self.has_text_index():
             raise StoreError(

@@ -51,8 +51,8 @@ class QdrantBackend(Assisting, TextSearch, Watched):
         self._holds_nodes = hasattr(store, "stores_text")
         self._prefix = "" if self._holds_nodes else f"{store.metadata_payload_key}."
         self._vector = cache(self._describe_vector)  # shared with the views that `restricted` makes
-        self.embedding = getattr(store, "embeddings", None)
         self.mode = getattr(store, "retrieval_mode", "dense")
+        self.embedding = None if self.mode == "sparse" else getattr(store, "embeddings", None)
         # In process, the client tests a filter on every point, in Python.
         options = self._client.init_options
         self.filters_slowly = options.get("location") == ":memory:" or bool(options.get("path"))

@@ -102,15 +102,16 @@ def writer(backend: Backend) -> Writable:
     return backend
 
 
-def create_text_index(store: Any, language: str = "english") -> None:
+def create_text_index(store: Any, language: str | None = None) -> None:
     """Let a store's database search words, so that `from_vector_store` needs no copy.
 
-    It is safe to call again, and while others write. `language` names the stemmer.
+    It is safe to call again, and while others write. `language` names the stemmer: English
+    unless it is given.
     """
     backend = attached(store)
     if not isinstance(backend, TextSearch):
         raise StoreError('This kind of store cannot search words. Leave lexical="auto" for a copy.')
-    backend.create_text_index(language.lower())
+    backend.create_text_index(language and language.lower())
 
 
 def searches_words(backend: object, lexical: str) -> bool:

@@ -50,7 +50,7 @@ class Postgres(Backend, TextSearch, Watched):
         self.dialect = replace(self.dialect, matches_in_lists=matches_in_lists)
         self.metric, self._score = _METRICS[table.operator]
         # These are shared with the views that `restricted` and `within` make.
-        self._facts_in = lru_cache(1)(lambda period: Facts.read(table))
+        self._facts_in = lru_cache(1)(lambda period: table.transact(partial(Facts.read, table)))
         self._rows_for = lru_cache(_KEPT_FILTERS)(partial(Rows, holds_nodes=self.holds_nodes))
         self._stamps_within = cache(lambda scope: Stamps(table, self._rows(scope).query))
 
@@ -81,11 +81,15 @@ class Postgres(Backend, TextSearch, Watched):
         ranking = self._ranking(*eligible.words.best(query, count), "bm25", eligible)
         return replace(ranking.first(count), notes=eligible.words.notes(query))
 
-    def create_text_index(self, language: str) -> None:
+    def create_text_index(self, language: str | None) -> None:
         if not (facts := self._facts()):
             raise StoreError("The store has no table yet. Add a chunk to it, and then try again.")
-        if not (facts.text_index and facts.text_index.is_indexed):
-            self.table.transact(partial(text_index.create, facts, language))
+        if (index := facts.text_index) and language and not index.language.endswith(language):
+            raise StoreError(
+                f"The table's words are in {index.language}. Drop their index or column."
+            )
+        if not (index and index.is_indexed):
+            self.table.transact(partial(text_index.create, facts, language or "english"))
             self._facts_in.cache_clear()
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:

@@ -13,9 +13,7 @@ from hybrid_rrf.backends.postgres.table import Table
 _FACTS = sa.text("""
     WITH RECURSIVE own AS (
         SELECT oid, relkind FROM pg_class
-        WHERE relname = :table AND relkind IN ('r', 'p', 'm', 'v', 'f')
-        ORDER BY relnamespace = to_regnamespace(quote_ident(:schema)) DESC,
-            pg_table_is_visible(oid) DESC LIMIT 1
+        WHERE oid = to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:table)))
     ), link (above, below) AS (
         SELECT inhparent, inhrelid FROM pg_inherits UNION ALL
         SELECT ev_class, refobjid FROM pg_rewrite JOIN pg_depend ON objid = pg_rewrite.oid
@@ -26,7 +24,8 @@ _FACTS = sa.text("""
         has_table_privilege(oid, 'SELECT'),
         (SELECT extversion !~ '^0[.][0-7][.]' FROM pg_extension WHERE extname = 'vector'),
         ARRAY(SELECT oid::bigint FROM under JOIN pg_class USING (oid) WHERE relrowsecurity),
-        (SELECT json_agg(json_build_array(oid, oid::regclass, relkind = 'p') ORDER BY relkind DESC)
+        (SELECT json_agg(json_build_array(oid, relnamespace::regnamespace || '.' ||
+                quote_ident(relname), relkind = 'p') ORDER BY relkind DESC)
             FROM under JOIN pg_class USING (oid) WHERE relkind IN ('r', 'p', 'm')),
         (SELECT json_object_agg(attname, json_build_array(quote_ident(attname),
                 atttypid::regtype, coalesce(pg_get_expr(adbin, adrelid), '')))
@@ -75,12 +74,11 @@ class Facts:
     indexes: list[Index]
 
     @classmethod
-    def read(cls, table: Table) -> "Facts | None":
+    def read(cls, table: Table, session: Any) -> "Facts | None":
         """None while a store has yet to create its table."""
-        name = table.id.table
-        for *plain, indexes in table.run(_FACTS.params(schema=name.schema or "", table=name.name)):
-            return cls(table, *plain, indexes=[Index(*index) for index in indexes or ()])  # type: ignore[misc]
-        return None
+        schema = session.connection().schema_for_object(table.id.table)
+        row = session.execute(_FACTS, {"schema": schema, "table": table.id.table.name}).first()
+        return cls(table, *row[:-1], [Index(*i) for i in row[-1] or ()]) if row else None  # type: ignore[call-arg]
 
     def has_index_on(self, key: str) -> bool:
         """Whether rows can be looked up by a column, or by a key in their metadata."""

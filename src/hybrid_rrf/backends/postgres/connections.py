@@ -1,11 +1,11 @@
 """Run blocking work in one transaction on a user's engine, so that its hooks and role apply."""
 
 import asyncio
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import sqlalchemy as sa
 from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
@@ -24,49 +24,49 @@ def on_sync(sessions: Any) -> Transact:
     return partial(_transact, sessions)
 
 
-def on_async(engine: Any, host: Any = None) -> Transact:
+def on_async(engine: Any, maker: Any = None, host: Any = None) -> Transact:
     """A pooled connection works only on the loop that opened it: the host's, or the caller's."""
-    engine = engine.sync_engine
+    engine, loops = engine.sync_engine, list[asyncio.AbstractEventLoop]()
+    sessions = (lambda: maker().sync_session) if maker else partial(Session, engine)
     after_fork(engine, _leave_pool)
 
+    async def pooled(work: Work) -> Any:
+        if loops and loops[0].is_closed():  # as after each asyncio.run
+            _leave_pool(engine)
+        loops[:] = [asyncio.get_running_loop()]
+        return await greenlet_spawn(_transact, sessions, work)
+
     def transact(work: Work) -> Any:
-        pooled = partial(greenlet_spawn, _transact, partial(Session, engine), work)
         if host and host._thread:  # which a forked child lacks
             loop = host._loop if host._thread.is_alive() else own_loop()
-            return asyncio.run_coroutine_threadsafe(pooled(), loop).result()
+            return asyncio.run_coroutine_threadsafe(pooled(work), loop).result()
         if called_from_async():
-            return host._run_as_sync(pooled()) if host and host._loop else wait_for(pooled())
-        return wait_for(greenlet_spawn(_transact_apart, engine, work))
-
-    return transact
-
-
-def on_either(sessions: Any, async_engine: Any) -> Transact:
-    """The sync engine is quicker, so it serves async callers too unless the role may differ."""
-    sync, async_ = on_sync(sessions), on_async(async_engine)
-    one, other = sessions.kw["bind"], async_engine.sync_engine
-
-    def transact(work: Work) -> Any:
-        has_hooks = any(e._has_events or e.pool.dispatch.checkout for e in (one, other))
-        may_differ = has_hooks or one.url.username != other.url.username
-        return (async_ if may_differ and called_from_async() else sync)(work)
+            return (host._run_as_sync if host and host._loop else wait_for)(pooled(work))
+        return wait_for(greenlet_spawn(_transact_apart, engine, sessions(), work))
 
     return transact
 
 
 def _transact(sessions: Callable[[], Session], work: Work) -> Any:
     with sessions() as session:
+        engine: Any = session.get_bind().engine
+        levels = (
+            engine.dialect._on_connect_isolation_level,
+            *engine.get_execution_options().values(),
+        )
+        if "AUTOCOMMIT" in levels:  # our settings last for one transaction, so we need one
+            session.connection(execution_options={"isolation_level": "READ COMMITTED"})
         return work(session)
 
 
-def _transact_apart(engine: Any, work: Work) -> Any:
+def _transact_apart(engine: Any, session: Session, work: Work) -> Any:
     """On a connection of its own, since a sync call may be blocking the loop of the user's pool."""
-    pool = engine.pool.recreate()
+    session.bind = apart = copy.copy(engine)
+    apart.pool = engine.pool.recreate()
     try:
-        with sa.Connection(engine, pool.connect()) as connection:
-            return _transact(partial(Session, connection), work)
+        return _transact(lambda: session, work)
     finally:
-        pool.dispose()
+        apart.pool.dispose()
 
 
 def _leave_pool(engine: Any) -> None:

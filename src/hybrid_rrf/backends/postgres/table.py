@@ -8,7 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
 
-from hybrid_rrf.backends.postgres.connections import Transact, on_async, on_either, on_sync
+from hybrid_rrf.backends.postgres.connections import Transact, on_async, on_sync
+from hybrid_rrf.core.concurrency import called_from_async
 
 # JSON comes as text, so that only the hits that are returned are parsed.
 _AS_TEXT = sa.text(
@@ -60,7 +61,7 @@ def of_pgvector(store: Any) -> Table:
     collections = _columns("langchain_pg_collection", None, "uuid", "name")
     collection = sa.select(collections.uuid).where(collections.name == store.collection_name)
     engine = store._async_engine
-    transact = on_async(engine) if engine else on_sync(store.session_maker)
+    transact = on_async(engine, store.session_maker) if engine else on_sync(store.session_maker)
     table = Table(transact, rows.id, rows.id, rows.document, rows.embedding, rows.cmetadata)
     table.operator = {"cosine": "<=>", "l2": "<->", "inner": "<#>"}[store._distance_strategy]
     table.scope = [sa.column("collection_id") == collection.scalar_subquery()]
@@ -82,7 +83,7 @@ def of_pgvector_store(store: Any, host: Any) -> Table:
     rows = _columns(store.table_name, store.schema_name, *names, json, *store.metadata_columns)
     id_, text, vector = (rows[name] for name in names)
     document = rows[json] if json else sa.cast(None, JSONB)
-    table = Table(on_async(store.engine, host), id_, id_, text, vector, document)
+    table = Table(on_async(store.engine, host=host), id_, id_, text, vector, document)
     table.columns = {name: rows[name] for name in store.metadata_columns}
     table.operator, table.write_filter = store.distance_strategy.operator, write_filter
     options = store.index_query_options.to_parameter() if store.index_query_options else []
@@ -98,7 +99,9 @@ def of_llama_index(store: Any) -> Table:
         store._connect()  # makes the engines; `_initialize` would create the table too
     names = ("id", "node_id", "text", "embedding", "metadata_")
     rows = _columns(store._table_class.__tablename__, store.schema_name, *names)
-    table = Table(on_either(store._session, store._async_engine), *rows)
+    sync, async_ = on_sync(store._session), on_async(store._async_engine, store._async_session)
+    # Each call takes the engine that the store would take, since their roles may differ.
+    table = Table(lambda work: (async_ if called_from_async() else sync)(work), *rows)
     table.settings = {"hnsw.ef_search": (store.hnsw_kwargs or {}).get("hnsw_ef_search")}
     if store.hybrid_search:
         table.words, table.language = "text_search_tsv", store.text_search_config

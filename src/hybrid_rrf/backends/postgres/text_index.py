@@ -1,13 +1,13 @@
 """The text index that we make for a table. It needs no new column, so it locks no writer out."""
 
 import re
-from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from hybrid_rrf.backends.postgres.catalog import Facts
+from hybrid_rrf.errors import StoreError
 
 _HAN = r"\u3400-\u9fff"
 UNSPACED = rf"{_HAN}\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30ff\uac00-\ud7a3"
@@ -41,13 +41,17 @@ def lexemes_of(text: str, language: str) -> str:
 
 def create(facts: Facts, language: str, session: Session) -> None:
     """Index the tsvector column that the table has, or else its text."""
+    session.close()
     run = session.connection(execution_options={"isolation_level": "AUTOCOMMIT"}).execute
     known = run(sa.text("SELECT cfgname FROM pg_ts_config ORDER BY 1")).scalars().all()
     if language not in known or not re.fullmatch(r"\w+", language):
         raise ValueError(f"Postgres has no language {language!r}. Use one of {', '.join(known)}.")
     text = facts.columns[facts.table.text.name][0]
     key = facts.text_index.lexemes if facts.text_index else lexemes_of(text, language)
-    sql = partial(_as_written, run)
+
+    def sql(statement: str) -> Any:
+        return run(sa.text(statement.replace(":", r"\:")))
+
     # To wait for the lock inside one statement would deadlock with the build that holds it.
     while not sql(f"SELECT pg_try_advisory_lock({_LOCK})").scalar():
         sql("SELECT pg_sleep(0.1)")
@@ -61,12 +65,11 @@ def create(facts: Facts, language: str, session: Session) -> None:
                 sql(f"DROP INDEX {how} {broken}")  # a build that was interrupted left it
             sql(f"CREATE INDEX {how} IF NOT EXISTS {name} ON {table} USING gin (({key}))")
             sql(f"ANALYZE {table}")
+    except sa.exc.DBAPIError as error:
+        advice = "It takes the table's owner, and no statement_timeout"
+        raise StoreError(f"The index was not made: {error.orig}. {advice}.") from error
     finally:
         sql(f"SELECT pg_advisory_unlock({_LOCK})")
-
-
-def _as_written(run: Any, sql: str) -> Any:
-    return run(sa.text(sql.replace(":", r"\:")))
 
 
 def _replaced(text: str, pattern: str, new: str) -> str:

@@ -19,14 +19,15 @@ from hybrid_rrf.backends.postgres.catalog import Facts, TextIndex
 from hybrid_rrf.backends.postgres.table import as_text
 from hybrid_rrf.backends.postgres.text_index import UNSPACED, lexemes_of, unaccented
 from hybrid_rrf.backends.pushdown import is_sendable
+from hybrid_rrf.core import spelling
 from hybrid_rrf.lexical.analysis import Analyzer, languages, words_of
 from hybrid_rrf.lexical.bm25 import idf
-from hybrid_rrf.utils.introspection import recent
+from hybrid_rrf.utils.introspection import memo, recent
 
 _K1, _B = 1.2, 0.75
 _SAMPLE, _COMMON, _MOST_COUNTED = 2000, 5, 100  # rows
 _ROWS_A_HIT, _MOST_ROWS, _FIRST_HITS = 8, 10_000, 10
-_MOST_TERMS, _MOST_COMBINED = 64, 6
+_LONGEST_QUERY, _MOST_TERMS, _MOST_COMBINED = 2000, 64, 6
 _UNCUT = (
     "this table's text column is by Postgres's own analyser, which cannot cut the query's script "
     'into words. Pass lexical="memory", or drop the column and run create_text_index.'
@@ -48,8 +49,9 @@ _IN_TSVECTOR = """
     FROM unnest(ts_filter(setweight(words, 'A', CAST(:lexemes AS text[])), '{a}'))
 """
 _IN_TEXT = f"""
-    SELECT lexeme, greatest(0.2, (octet_length(low) - octet_length(replace(low, ' ' || stem, '')))
-        / (octet_length(stem) + 1)) AS times
+    SELECT lexeme, greatest(
+        (bit_length(low) - bit_length(replace(low, ' ' || stem, ''))) / (bit_length(stem) + 8),
+        CASE WHEN right(split_part(low, stem, 1), 1) ~ '[a-z]' THEN 0.1 ELSE 1 END) AS times
     FROM (SELECT ' ' || CASE WHEN octet_length(text) = length(text) THEN lower(text COLLATE "C")
             ELSE lower({unaccented("text")}) END AS low OFFSET 0) AS folded,
         unnest(CAST(:lexemes AS text[]), CAST(:stems AS text[])) AS asked (lexeme, stem)
@@ -81,6 +83,9 @@ class Term(NamedTuple):
     quoted: str  # as a tsquery
     repeats: float
     stem: str  # how its words start
+
+
+Terms = Mapping[str, Term]
 
 
 class Words:
@@ -120,7 +125,7 @@ class Words:
         # A lookup also asks for K7 as K-7, and the reverse, since Postgres keeps those apart.
         joined = " ".join(re.sub(r"(?<=\w)[- ](?=\d)", "", c) for c in codes if codes[c] == 1)
         others = {*joined.split(), *re.sub(r"(?<=[a-z])(?=\d)", "-", joined).split()} - {*codes}
-        asked = " ".join([query, *sorted(others)]).replace("\0", " ")
+        asked = " ".join([query[:_LONGEST_QUERY], *sorted(others)]).replace("\0", " ")
         wanted = count if self._is_stored else 3 * count // 2
         rows, statistics = self._table.transact(partial(self._search, asked, codes, wanted))
         scores = [row.score for row in rows]
@@ -130,9 +135,9 @@ class Words:
 
     def _search(self, query: str, codes: dict[str, float], count: int, session: Session) -> Any:
         *_, listed, hides_rows, is_few = session.execute(self._analysis, {"query": query}).one()
-        # The end of a stem is often not the word's: study gives studi, and hoping gives hope.
+        plain = spelling.unaccented(spelling.normalized(query))
         terms = {
-            lexeme: Term(quoted, times / 2, re.sub(r"(?<=...)[ei]$", "", bare) or lexeme)
+            lexeme: Term(quoted, times / 2, _start_of(bare, plain))
             for lexeme, quoted, times, bare in listed or ()
         }
         # Postgres uses no text index under row-level security, and what one request may see must
@@ -156,7 +161,7 @@ class Words:
         def best_of(tsquery: str, most: int | None, by_index: bool) -> dict[Any, Any]:
             scoring = self._scoring(by_index, bool(codes))
             rows = session.execute(scoring, values | {"tsquery": tsquery, "most": most}).all()
-            return {row.key: row for row in rows if row.score}
+            return {row.key: row for row in rows if row.score or by_index}
 
         found, tier, budget = dict[Any, Any](), "", _ROWS_A_HIT * count / total
         any_word = _rarest(shares, math.inf)
@@ -181,14 +186,17 @@ class Words:
         best = best.order_by(sa.text("merit DESC NULLS LAST, key")).limit(sa.bindparam("count"))
         return as_text(best).add_columns(sa.text(f"merit - {bonus} AS score"))
 
-    def _counted(self, session: Session, terms: Mapping[str, Term]) -> Statistics:
+    def _counted(self, session: Session, terms: Terms, is_new: bool = False) -> Statistics:
         """A sample that is kept for a while, with the rare lexemes counted now."""
         sample = recent(self._table, "statistics", partial(self._sample, session), patience=1000)
         a_row = max(1, sample.total / _SAMPLE)  # how many rows each of the sample stands for
         holding = {lexeme: sample.holding.get(lexeme, 0) for lexeme in terms}
         if rare := [lexeme for lexeme, n in holding.items() if n < _COMMON * a_row]:
-            counts = session.scalars(self._counts, {"terms": [terms[one].quoted for one in rare]})
+            counts = session.scalars(self._counts, {"terms": [terms[t].quoted for t in rare]}).all()
             for lexeme, n in zip(rare, counts, strict=True):
+                if n > 10 * (holding[lexeme] + a_row) and not is_new:  # the table has grown
+                    memo(self._table).clear()
+                    return self._counted(session, terms, is_new=True)
                 holding[lexeme] = n if n < _MOST_COUNTED else max(n, holding[lexeme] + a_row)
         holding = {lexeme: n for lexeme, n in holding.items() if n}
         return Statistics(max([sample.total, *holding.values()]), sample.size, holding)
@@ -209,10 +217,10 @@ class Words:
         rows = session.execute(some(percent, size, sa.func.tsvector_to_array(self._words))).all()
         return _statistics(rows, 100 / percent)
 
-    def _sampled(self, session: Session, terms: Mapping[str, Term]) -> Statistics:
+    def _sampled(self, session: Session, terms: Terms) -> Statistics:
         """The first rows that this request may see."""
-        held = sa.text(f"octet_length(text), ARRAY(SELECT lexeme FROM ({self._held}) AS held)")
-        query = sa.select(held).select_from(self._rows.limit(_SAMPLE).subquery())
+        held = f"octet_length(text), ARRAY(SELECT lexeme FROM ({self._held}) h WHERE times >= 1)"
+        query = sa.select(sa.text(held)).select_from(self._rows.limit(_SAMPLE).subquery())
         values = {"lexemes": list(terms), "stems": [term.stem for term in terms.values()]}
         sample = _statistics(session.execute(query, values).all(), 1)
         return sample._replace(holding={one: sample.holding.get(one, 1) for one in terms})
@@ -231,6 +239,12 @@ class Words:
             sum(weights[term] * n / (n + norm) for term, n in held.items())
             for held, norm in zip(counts, norms, strict=True)
         ]
+
+
+def _start_of(stem: str, query: str) -> str:
+    """As much of a stem as its words share: journaux gives journal, and study gives studi."""
+    start = next((stem[:end] for end in range(len(stem), 0, -1) if stem[:end] in query), stem)
+    return re.sub(r"(?<=...)[ei]$", "", start) or " "
 
 
 def _count(rows: Any, most: int) -> Any:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from hybrid_rrf.backends.registry import searches_words, writer
@@ -67,7 +68,8 @@ class DatabaseStore(Store):
         if chunks and chunks[0].vector is None:
             raise StoreError("The store needs a vector for every chunk. Pass embedding= to write.")
         with self._lock:
-            for chunk, stored in zip(chunks[:1], self.find(vectors=True), strict=False):
+            any_id = _ids(islice((self.mirror or self).find(), 1))
+            for chunk, stored in zip(chunks, self.backend.get(any_id, vectors=True), strict=False):
                 check_dimension(chunk.vector, len(stored.vector), chunk.id)
             old = set(replacing() if replacing else ()).difference(_ids(chunks))
             writer(self.backend).upsert(chunks)  # first, so that a failure loses nothing
