@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_rrf.core.chunks import Chunk, Metadata, to_chunk
+from hybrid_rrf.core.chunks import OVERWRITTEN_KEYS, Chunk, Metadata, from_flat, to_chunk
 from hybrid_rrf.core.concurrency import ForkSafeLock
 from hybrid_rrf.core.fusion import holds_one_word
 from hybrid_rrf.core.legs import OpaqueFilter, Ranking, Request
-from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS, from_flat
 from hybrid_rrf.core.recheck import BM25Leg
 from hybrid_rrf.filters.tree import Filter, keys_of
 from hybrid_rrf.lexical.analysis import Analyzer

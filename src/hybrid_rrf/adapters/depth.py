@@ -10,7 +10,7 @@ from hybrid_rrf.core.chunks import Chunk, to_chunk
 from hybrid_rrf.core.concurrency import wait_for
 from hybrid_rrf.core.legs import Leg, Ranking, Request, widen
 from hybrid_rrf.errors import FilterError
-from hybrid_rrf.filters.translation import to_dictionary
+from hybrid_rrf.filters.syntax import to_dictionary
 
 Search = Callable[[str, int, dict[str, Any] | None], Any]
 _MOST_TO_ASK, _FEW_HITS = 10_000, 10

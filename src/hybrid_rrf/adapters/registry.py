@@ -16,7 +16,6 @@ ENTRY_POINT_GROUP = "hybrid_rrf.adapters"
 
 
 def adapt(retriever: Any) -> Leg:
-    """The leg for a retriever."""
     if isinstance(retriever, Leg):
         return retriever
     for adapter in (*_plugins(), _built_in):

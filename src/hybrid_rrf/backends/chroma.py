@@ -14,10 +14,17 @@ from hybrid_rrf.backends.metrics import COSINE, EUCLIDEAN, INNER_PRODUCT, Metric
 from hybrid_rrf.backends.protocol import Assisting, Backend, Watched, Writable
 from hybrid_rrf.backends.pushdown import Dialect, is_sendable
 from hybrid_rrf.backends.search import ranking_by_id
-from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS, Chunk, Metadata, encodable
+from hybrid_rrf.core.chunks import (
+    OVERWRITTEN_KEYS,
+    SOURCE_DOCUMENT_KEYS,
+    Chunk,
+    Metadata,
+    encodable,
+    from_flat,
+    node_fields,
+)
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS, from_flat, node_fields
-from hybrid_rrf.filters.translation import join_dictionaries, joined, translate
+from hybrid_rrf.filters.syntax import join_dictionaries, joined, translate
 from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, conditions_of
 from hybrid_rrf.utils.arrays import Array, pages
 from hybrid_rrf.utils.introspection import after_fork, memo, recent
@@ -77,9 +84,8 @@ class ChromaBackend(Assisting, Watched, Writable):
                     query_embeddings=[vector], n_results=most, include=["distances"], **clauses
                 )
                 ids, distances = found["ids"][0], np.array(found["distances"][0])
-                scores = (
-                    np.exp(-distances) if self._exponential else 1 - distances / self._space()[1]
-                )
+                linear = 1 - distances / self._space()[1]
+                scores = np.exp(-distances) if self._exponential else linear
             if len(ids) < count:  # Chroma's graph does not lead to every chunk
                 passing = [id_ for rows in self._read(None, [], where) for id_ in rows["ids"]]
                 if not (ids and set(passing) <= set(ids)):

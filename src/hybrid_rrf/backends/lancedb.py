@@ -11,11 +11,10 @@ from lancedb.query import MatchQuery
 from hybrid_rrf.backends.metrics import COSINE, EUCLIDEAN, INNER_PRODUCT, Metric
 from hybrid_rrf.backends.protocol import AtHand, Backend, TextSearch, Watched
 from hybrid_rrf.backends.pushdown import SIGNS, Dialect, is_sendable, pushable
-from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.chunks import Chunk, from_flat
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.nodes import from_flat
 from hybrid_rrf.errors import StoreError
-from hybrid_rrf.filters.translation import joined, translate
+from hybrid_rrf.filters.syntax import joined, translate
 from hybrid_rrf.filters.tree import Condition, Filter
 from hybrid_rrf.utils.arrays import Array, pages
 
@@ -101,9 +100,7 @@ class LanceBackend(Backend, TextSearch, Watched):
         # A write gives a row a new address, or its fragment a new file.
         table = self._latest()
         fragments = table.to_lance().get_fragments()
-        files = {
-            one.fragment_id: tuple(file.path for file in one.data_files()) for one in fragments
-        }
+        files = {f.fragment_id: tuple(file.path for file in f.data_files()) for f in fragments}
         query, _ = self._narrowed(table.search().limit(None), self.scope)
         rows = query.select(["id", "_rowaddr"]).to_list()
         return {row["id"]: (files.get(row["_rowaddr"] >> 32), row["_rowaddr"]) for row in rows}
@@ -183,5 +180,4 @@ def _join(needs_all: bool, clauses: list[str]) -> str:
 
 
 def attach(store: Any, index: Any) -> Backend:
-    """The backend for LlamaIndex's store."""
     return LanceBackend(store)

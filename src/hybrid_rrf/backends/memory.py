@@ -11,9 +11,8 @@ from hybrid_rrf.backends.metrics import COSINE, Metric
 from hybrid_rrf.backends.protocol import Assisting, Backend
 from hybrid_rrf.backends.pushdown import Dialect
 from hybrid_rrf.backends.search import ranking_by_id
-from hybrid_rrf.core.chunks import Chunk, Metadata, to_chunk
+from hybrid_rrf.core.chunks import OVERWRITTEN_KEYS, Chunk, Metadata, to_chunk
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
 from hybrid_rrf.filters.tree import Filter, keys_of, passes
 from hybrid_rrf.utils.arrays import Array, leaders
 
@@ -26,9 +25,8 @@ class _InMemory(Assisting):
     @property
     def _rows(self) -> Any:
         """The store's dictionary by id, read anew because clearing a store replaces it."""
-        return (
-            self._store.store if hasattr(self._store, "store") else self._store.data.embedding_dict
-        )
+        store = self._store
+        return store.store if hasattr(store, "store") else store.data.embedding_dict
 
     @abstractmethod
     def _vector(self, id_: str) -> Any:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -13,10 +12,9 @@ from pymilvus import MilvusException  # type: ignore[import-untyped]
 from hybrid_rrf.backends.metrics import COSINE, EUCLIDEAN, INNER_PRODUCT, Metric
 from hybrid_rrf.backends.protocol import Assisting, Backend, TextSearch, Watched
 from hybrid_rrf.backends.pushdown import SIGNS, Dialect, accepted, is_sendable, pushable
-from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.chunks import Chunk, from_flat
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.nodes import from_flat
-from hybrid_rrf.filters.translation import translate
+from hybrid_rrf.filters.syntax import translate
 from hybrid_rrf.filters.tree import Condition, Filter, typed
 from hybrid_rrf.utils.arrays import Array, pages
 from hybrid_rrf.utils.introspection import is_a, recent
@@ -96,8 +94,7 @@ class Milvus(Assisting, TextSearch, Watched):
         encode = getattr(function, "encode_queries", None)  # a model in place of Milvus's BM25
         asked = encode([query])[0] if encode else query.replace("\0", " ")
         chunks, scores = self._search(self._sparse, asked, min(count, self._most_hits), where, {})
-        ranking = self.ranking(chunks, abs(scores).tolist())
-        return replace(ranking, score_kind="sparse" if encode else "bm25")
+        return self.ranking(chunks, abs(scores).tolist(), score_kind="sparse" if encode else "bm25")
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         if not ids or not (schema := self._schema()):

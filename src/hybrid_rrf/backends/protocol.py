@@ -65,10 +65,10 @@ class Backend(ABC):
         """Rows as `get` would give them back, if the store compresses them."""
         return vectors
 
-    def ranking(self, chunks: Sequence[Chunk], scores: Sequence[float]) -> Ranking:
+    def ranking(self, chunks: Sequence[Chunk], scores: Sequence[float], **more: Any) -> Ranking:
         """Hits by falling score, and by id among equals."""
         order = sorted(range(len(chunks)), key=lambda at: (-scores[at], chunks[at].id))
-        return Ranking.of(chunks, scores, score_kind=self.metric.name).keep(order)
+        return Ranking.of(chunks, scores, **{"score_kind": self.metric.name} | more).keep(order)
 
     def restricted(self, arguments: Mapping[str, Any]) -> Self:
         """The same store, as a retriever with these search arguments sees it."""

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, TypeVar
 
-from hybrid_rrf.core.chunks import SOURCE_DOCUMENT_KEYS
-from hybrid_rrf.core.nodes import OVERWRITTEN_KEYS
+from hybrid_rrf.core.chunks import OVERWRITTEN_KEYS, SOURCE_DOCUMENT_KEYS
 from hybrid_rrf.filters import tree
-from hybrid_rrf.filters.translation import translate
+from hybrid_rrf.filters.syntax import translate
 from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, Not, all_of, group, typed
 
 T = TypeVar("T")
@@ -80,7 +79,8 @@ def pushable(
             return None
         if holds_nodes and key in SOURCE_DOCUMENT_KEYS and not negated:
             # The store holds the source document's id here, but a node's own value would win.
-            return group(False, [condition, _mentioned_in_node(key)])
+            mentioned = Condition("_node_content", "$substring", typed(f'"{key}":'))
+            return group(False, [condition, mentioned])
         if holds_nodes and key.split(".")[0] in {*OVERWRITTEN_KEYS, "_node_content", "_node_type"}:
             return None
         return Not(condition) if negated else condition
@@ -108,10 +108,6 @@ def accepted(
     with suppress(*refusals if taken else ()):  # together they may be too many
         return ask(all_of(*taken)), all_of(*taken)
     return ask(None), None
-
-
-def _mentioned_in_node(key: str) -> Condition:
-    return Condition("_node_content", "$substring", typed(f'"{key}":'))
 
 
 def _by_day(condition: Condition, negated: bool) -> Condition:

@@ -17,11 +17,10 @@ from qdrant_client.http.exceptions import UnexpectedResponse
 from hybrid_rrf.backends.metrics import COSINE, EUCLIDEAN, INNER_PRODUCT, Metric
 from hybrid_rrf.backends.protocol import Assisting, Backend, TextSearch, Watched
 from hybrid_rrf.backends.pushdown import Dialect, accepted, pushable
-from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.chunks import Chunk, from_flat
 from hybrid_rrf.core.concurrency import wait_for
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.nodes import from_flat
-from hybrid_rrf.filters.translation import joined, translate
+from hybrid_rrf.filters.syntax import joined, translate
 from hybrid_rrf.filters.tree import COMPARISONS, Condition, Filter, all_of, typed
 from hybrid_rrf.utils.arrays import Array, pages
 from hybrid_rrf.utils.introspection import after_fork
@@ -76,9 +75,7 @@ class QdrantBackend(Assisting, TextSearch, Watched):
         if params := self.arguments.get("search_params"):  # LlamaIndex takes a dictionary too
             query["search_params"] = models.SearchParams.model_validate(params)
         chunks, values, exact = self._search(query, where)
-        return replace(
-            self.ranking(chunks, list(map(_METRICS[distance][1], values))), filtered=exact
-        )
+        return self.ranking(chunks, list(map(_METRICS[distance][1], values)), filtered=exact)
 
     def has_text_index(self) -> bool:
         return bool(self._store.enable_hybrid if self._holds_nodes else self.mode != "dense")
@@ -96,7 +93,7 @@ class QdrantBackend(Assisting, TextSearch, Watched):
         asked = {"query": vector, "using": store.sparse_vector_name, "limit": count}
         chunks, scores, exact = self._search(asked, where)
         # The encoder may be BM25 or a model: either matches words.
-        return replace(self.ranking(chunks, scores), score_kind="sparse", filtered=exact)
+        return self.ranking(chunks, scores, score_kind="sparse", filtered=exact)
 
     def nearest_among(self, vector: Array, count: int, ids: Sequence[str]) -> Ranking:
         if not ids or "score_threshold" not in self.arguments:
@@ -168,9 +165,8 @@ class QdrantBackend(Assisting, TextSearch, Watched):
         return self._call(method, **own, **arguments)
 
     def _search(self, query: dict[str, Any], where: Filter | None) -> tuple[list[Chunk], Any, bool]:
-        answer, _, exact = self._sent(
-            lambda clause: self._points("query_points", query_filter=clause, **query), where
-        )
+        search = partial(self._points, "query_points", **query)
+        answer, _, exact = self._sent(lambda clause: search(query_filter=clause), where)
         return list(map(self._chunk, answer.points)), [p.score for p in answer.points], exact
 
     def _scrolled(self, where: Filter | None, **parts: bool) -> Iterator[Any]:
@@ -215,12 +211,8 @@ class QdrantBackend(Assisting, TextSearch, Watched):
             return self._clause(translate(sent, partial(_test, self._prefix), _join))
 
         # In strict mode a server refuses a condition on a key that has no index.
-        answer, sent = accepted(
-            lambda part: ask(clause(part)),
-            lambda part: self._probe(clause(part)),
-            pushed,
-            _REFUSALS,
-        )
+        whole, probe = (lambda part: ask(clause(part))), (lambda part: self._probe(clause(part)))
+        answer, sent = accepted(whole, probe, pushed, _REFUSALS)
         return answer, clause(sent), exact and sent == pushed
 
     def _clause(self, test: Any = None) -> Any:
@@ -274,5 +266,4 @@ def _join(needs_all: bool, clauses: list[Any]) -> Any:
 
 
 def attach(store: Any, index: Any) -> Backend:
-    """The backend for either framework's store."""
     return QdrantBackend(store)

@@ -51,9 +51,7 @@ class Answers(Remote):
         return replace(ranking, hits=(), source=self, filtered=True, made_up_ids=False)
 
     def _fetch(self, ids: Sequence[str]) -> Iterable[Chunk]:
-        at_hand = [
-            chunk for id_ in ids if id_ in self._sources for chunk in self._sources[id_]([id_])
-        ]
+        at_hand = [self._sources[id_]([id_])[0] for id_ in ids if id_ in self._sources]
         others = [id_ for id_ in ids if id_ not in self._sources]
         return [*filter(None, at_hand), *(self._backend.get(others) if others else ())]
 
@@ -181,10 +179,8 @@ def as_set_up(backend: Any, vector: Callable[[], Array], request: Request) -> Ra
         answers, lists = Answers(backend), {"words": words, "vectors": nearest}
         lists = {name: answers.taken(listed) for name, listed in lists.items()}
         scores = fuse_lists(lists, dict.fromkeys(lists, 1), DEFAULT_C).scores
-        ranking = Ranking.by_score(
-            scores, scores.values(), "fused", source=answers, notes=words.notes
-        )
-    return replace(ranking, filtered=True, made_up_ids=backend.makes_ids)
+        ranking = Ranking.by_score(scores, scores.values(), "fused", source=answers)
+    return replace(ranking, notes=words.notes, filtered=True, made_up_ids=backend.makes_ids)
 
 
 def _matching(backend: TextSearch, request: Request) -> Ranking:

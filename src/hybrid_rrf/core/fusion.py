@@ -80,9 +80,8 @@ def fuse_lists(
             # The opt-in alternative: scores stretched so that the worst is 0 and the best 1.
             raw = raw_scores(name, listed, 'method="minmax"')
             low, high = min(raw, default=0), max(raw, default=0)
-            votes[name] = [
-                weights[name] * ((s - low) / (high - low) if high > low else 1) for s in raw
-            ]
+            stretched = ((s - low) / (high - low) if high > low else 1 for s in raw)
+            votes[name] = [weights[name] * share for share in stretched]
         by_id.append(dict(zip(listed.ids, votes[name], strict=True)))
         shared = {id_: scores[id_] + by_id[-1][id_] for id_ in scores.keys() & by_id[-1].keys()}
         if len(by_id) > 2:  # plain addition of three floats would depend on the order of the legs

@@ -231,7 +231,6 @@ class VectorStoreLeg(Leg):
         raise NotImplementedError
 
     def listing(self) -> Iterable[Chunk]:
-        """Every chunk."""
         return self.scan(None) or ()
 
     def with_texts(self, texts: Collection[str]) -> Iterable[Chunk]:

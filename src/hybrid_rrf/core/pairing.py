@@ -7,10 +7,9 @@ from itertools import combinations
 from typing import Any
 
 from hybrid_rrf.core import identity
-from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk
+from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk, from_flat
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.nodes import from_flat
 
 IdKey = str | Callable[[Chunk], Any] | None
 # Stores and rerankers add these, each with a meaning of its own.

@@ -78,7 +78,6 @@ class Plan:
         return self
 
     def with_settings(self, other: Settings) -> "Plan":
-        """The same legs under other settings."""
         return Plan(self.legs, replace(self.options, **vars(other)))
 
     def legs_for_batch(self, queries: Sequence[str]) -> Mapping[str, Leg]:

@@ -50,7 +50,6 @@ def read_file(path: Path) -> tuple[Any, str | None]:
 
 
 def pdf_pages(path: Path, data: bytes) -> list[str]:
-    """The text of each page."""
     import pypdfium2
 
     with _parsing(path), pypdfium2.PdfDocument(data) as document:

@@ -1,11 +1,11 @@
-"""Read a filter written as a dictionary or as LlamaIndex's `MetadataFilters`."""
+"""A filter's spellings: read the users', and write a store's or the dictionary form."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from hybrid_rrf.errors import FilterError
 from hybrid_rrf.filters import tree
-from hybrid_rrf.filters.tree import Condition, Filter, Not, Typed
+from hybrid_rrf.filters.tree import COMPARISONS, PATTERNS, Condition, Filter, Not, Typed
 
 MAX_NESTING = 32
 MAX_CONDITIONS = 10_000
@@ -15,6 +15,7 @@ _ONE_OPERAND = (*tree.COMPARISONS, "$contains", *tree.PATTERNS)
 _OPERATORS = ("$eq", "$ne", "$in", "$nin", *_ONE_OPERAND, "$between", "$exists")
 _LLAMA_COMPARISONS = ("eq", "ne", "gt", "gte", "lt", "lte", "in", "nin")  # ours, without the $
 _LLAMA_TEXT_MATCHES = {"text_match": "$substring", "text_match_insensitive": "$substring_any_case"}
+T = TypeVar("T")
 
 
 def parse_filter(source: Any) -> Filter | None:
@@ -149,3 +150,59 @@ def _holds(key: str, value: Typed) -> Filter:
     """LlamaIndex's `contains` is Python's `in`: a member of a list, or a part of a string."""
     ops = ["$contains", "$substring"] if value[0] == "string" else ["$contains"]
     return tree.group(False, [Condition(key, op, value) for op in ops])
+
+
+def translate(
+    where: Filter | None,
+    leaf: Callable[[Condition, bool], T | None],
+    join: Callable[[bool, list[T]], T],
+    negated: bool = False,
+) -> T | None:
+    """A clause that passes every eligible chunk, and maybe others. None restricts nothing.
+
+    `leaf(condition, negated)` gives a clause that passes all that the condition passes (or fails,
+    if negated), or None if the store has no such clause. `join(needs_all, clauses)` gets two or
+    more clauses.
+    """
+    if where is None:
+        return None
+    if isinstance(where, Not):
+        return translate(where.part, leaf, join, not negated)
+    if isinstance(where, Condition):
+        return leaf(where, negated)
+    clauses = [translate(part, leaf, join, negated) for part in where.parts]
+    return joined(where.needs_all != negated, clauses, join)
+
+
+def joined(
+    needs_all: bool, clauses: list[T | None], join: Callable[[bool, list[T]], T]
+) -> T | None:
+    """The AND or the OR of clauses, any of which may be None and so restrict nothing."""
+    given = [clause for clause in clauses if clause is not None]
+    if not given or (not needs_all and len(given) < len(clauses)):
+        return None
+    return given[0] if len(given) == 1 else join(needs_all, given)
+
+
+def join_dictionaries(needs_all: bool, clauses: list[dict[str, Any]]) -> dict[str, Any]:
+    """`join` for the dictionary form, in an order that is the same on every run."""
+    return {"$and" if needs_all else "$or": sorted(clauses, key=repr)}
+
+
+def to_dictionary(where: Filter | None) -> dict[str, Any] | None:
+    """The plainest dictionary form of a filter, less any test that the form cannot express."""
+    return translate(where, _dictionary_leaf, join_dictionaries)
+
+
+def _dictionary_leaf(condition: Condition, negated: bool) -> dict[str, Any] | None:
+    key, op = condition.key, condition.op
+    values = [value for _, value in sorted(condition.operands)]
+    if op == "$in" and len(values) == 1:
+        return {key: {"$ne": values[0]} if negated else values[0]}
+    if op == "$in":
+        return {key: {"$nin" if negated else "$in": values}}
+    if op == "$exists":
+        return {key: {op: not negated}}
+    if op in ("$contains", *PATTERNS, *COMPARISONS):
+        return {"$not": {key: {op: values[0]}}} if negated else {key: {op: values[0]}}
+    return None

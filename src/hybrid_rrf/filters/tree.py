@@ -203,7 +203,6 @@ def conditions_of(where: Filter) -> list[Condition]:
 
 
 def keys_of(where: Filter) -> set[str]:
-    """The keys that a filter reads."""
     return {condition.key for condition in conditions_of(where)}
 
 

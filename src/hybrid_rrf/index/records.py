@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_rrf.core.chunks import Chunk, encodable, repaired
+from hybrid_rrf.core.chunks import Chunk, encodable, node_fields, repaired
 from hybrid_rrf.core.concurrency import giving_way
 from hybrid_rrf.core.identity import DEFAULT_PLACE_KEYS, PlaceKeys, to_new_chunk, with_ids
-from hybrid_rrf.core.nodes import node_fields
 from hybrid_rrf.filters.tree import typed
 from hybrid_rrf.utils.arrays import as_vector
 
@@ -34,7 +33,6 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, chunk: Chunk) -> "Row":
-        """The row for a checked chunk."""
         node = chunk.node and _encode(chunk.node)
         return cls(0, chunk.id or "", chunk.text, _encode(chunk.metadata), node, chunk.vector)
 

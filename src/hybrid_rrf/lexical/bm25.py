@@ -35,7 +35,6 @@ class Lexicon(NamedTuple):
 
     @classmethod
     def empty(cls) -> "Lexicon":
-        """A lexicon of no rows."""
         return cls(Postings(Vocabulary()), np.zeros(0, np.int32))
 
     def plus(self, texts: Sequence[str], analyzer: Analyzer) -> "Lexicon":

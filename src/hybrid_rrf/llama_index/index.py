@@ -73,7 +73,6 @@ class HybridVectorStore(BasePydanticVectorStore):
 
     @property
     def client(self) -> HybridIndex:
-        """The index."""
         return self._index
 
     def add(self, nodes: Sequence[BaseNode], **options: Any) -> list[str]:

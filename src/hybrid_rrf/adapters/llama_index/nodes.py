@@ -6,8 +6,7 @@ from typing import Any
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle, TextNode
 
-from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk, revised_node
-from hybrid_rrf.core.nodes import live_object
+from hybrid_rrf.core.chunks import ANNOTATION_KEYS, Chunk, live_object, revised_node
 from hybrid_rrf.core.results import NOTICE, AnnotatedMetadata, Hit
 
 _HIDDEN_FROM_MODEL = [key for key in ANNOTATION_KEYS if key != "rrf_notice"]

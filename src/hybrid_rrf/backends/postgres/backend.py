@@ -20,9 +20,8 @@ from hybrid_rrf.backends.postgres.stamps import Stamps
 from hybrid_rrf.backends.postgres.table import Table, as_text, untyped
 from hybrid_rrf.backends.protocol import AtHand, Backend, TextSearch, Watched
 from hybrid_rrf.backends.pushdown import Dialect
-from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.chunks import Chunk, from_flat
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.nodes import from_flat
 from hybrid_rrf.errors import StoreError
 from hybrid_rrf.filters.syntax import parse_filter
 from hybrid_rrf.filters.tree import Filter
@@ -51,7 +50,7 @@ class Postgres(Backend, TextSearch, Watched):
         self.metric, self._score = _METRICS[table.operator]
         # These are shared with the views that `restricted` and `within` make.
         self._facts_in = lru_cache(1)(lambda period: table.transact(partial(Facts.read, table)))
-        self._rows_for = lru_cache(_KEPT_FILTERS)(partial(Rows, holds_nodes=self.holds_nodes))
+        self._rows_for = lru_cache(_KEPT_FILTERS)(Rows)
         self._stamps_within = cache(lambda scope: Stamps(table, self._rows(scope).query))
 
     def nearest(self, vector: Array, count: int, where: Filter | None) -> Ranking:
@@ -147,8 +146,8 @@ class Postgres(Backend, TextSearch, Watched):
 
     def _rows(self, where: Filter | None) -> Rows:
         if restrictions := self._restrictions():
-            return Rows(self._facts(), where, self.holds_nodes, restrictions)
-        return self._rows_for(self._facts(), where)
+            return Rows(self._facts(), where, self.holds_nodes, *restrictions)
+        return self._rows_for(self._facts(), where, self.holds_nodes)
 
     def _ranking(self, rows: Any, scores: list[float], kind: str, eligible: Rows) -> Ranking:
         """Of rows with one id, the last that was written stands for all."""

@@ -13,11 +13,12 @@ from hybrid_rrf.backends.postgres.catalog import Facts
 from hybrid_rrf.backends.postgres.table import as_text, untyped
 from hybrid_rrf.backends.postgres.words import Words
 from hybrid_rrf.backends.pushdown import SIGNS, is_sendable, pushable
-from hybrid_rrf.filters.translation import translate
+from hybrid_rrf.filters.syntax import translate
 from hybrid_rrf.filters.tree import Condition, Filter, conjuncts, instant
 
 _MOST_VALUES = 1000
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{,17}")
 _WORD = re.compile(r"(?!true$|false$|[-.0-9eE]+$)[\w .,@-]+", re.ASCII)
 # For each type of column: the operands that it can be compared with, and their type in SQL.
 _TEXT = lambda value: isinstance(value, str), sa.Text
@@ -36,12 +37,12 @@ _OPERANDS: dict[str, Any] = {
 class Rows:
     """One filter's statements, which are kept since writing one takes as long as running it."""
 
-    def __init__(
-        self, facts: Facts, where: Filter | None, holds_nodes: bool, own: Sequence[Any] = ()
-    ) -> None:
+    def __init__(self, facts: Facts, where: Filter | None, holds_nodes: bool, *own: Any) -> None:
         self._facts, self._table = facts, facts.table
+        self._distance = facts.table.vector.op(facts.table.operator)(untyped(None, "vector"))
         self._pushed, self.is_exact = pushable(where, _can_test, holds_nodes)
-        clause = translate(self._pushed, partial(_test, facts), _join)
+        test = partial(_test, facts)
+        clause = translate(self._pushed, test, lambda all_, of: (sa.and_ if all_ else sa.or_)(*of))
         self.query = facts.table.select().where(*own, *([] if clause is None else [clause]))
 
     @cached_property
@@ -58,22 +59,13 @@ class Rows:
 
     @cached_property
     def words(self) -> Words:
-        """Their word search."""
         keys = [part.key for part in conjuncts(self._pushed) if isinstance(part, Condition)]
         return Words(self._facts, self.query, any(map(self._facts.has_index_on, keys)))
-
-    @property
-    def _distance(self) -> Any:
-        return self._table.vector.op(self._table.operator)(untyped(None, "vector"))
 
     def _nearest(self, distance: Any, *more: Any) -> Any:
         query = self.query.add_columns(distance.label("distance"), *more).order_by("distance")
         query = query.where(self._table.vector.is_not(None)).limit(sa.bindparam("count"))
         return as_text(query, "distance", *(column.name for column in more))
-
-
-def _join(needs_all: bool, clauses: list[Any]) -> Any:
-    return sa.and_(*clauses) if needs_all else sa.or_(*clauses)
 
 
 def _can_test(condition: Condition) -> bool:
@@ -114,9 +106,7 @@ def is_word(value: Any) -> bool:
 def is_among(column: Any, ids: Sequence[str], type_: str = "text") -> Any:
     """Whether a column of ids holds one of these. Those that it cannot hold are left out."""
     if _OPERANDS.get(type_) is _WHOLE:
-        return column == _any_of(
-            [i for i in ids if re.fullmatch(r"0|-?[1-9]\d{,17}", i)], _WHOLE[1]
-        )
+        return column == _any_of(list(filter(_INTEGER.fullmatch, ids)), sa.BigInteger)
     if type_ == "uuid":
         return column == _any_of(list(filter(_UUID.fullmatch, ids)), sa.Uuid)
     return sa.cast(column, sa.Text) == _any_of(list(filter(is_sendable, ids)), sa.Text)

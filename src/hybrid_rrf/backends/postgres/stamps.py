@@ -21,9 +21,8 @@ class Stamps:
 
     def __init__(self, table: Table, rows: Any) -> None:
         self._table, self._lock = table, ForkSafeLock()
-        self._changes = sa.select(_CHANGES).select_from(
-            rows.add_columns(sa.column("xmin").label("stamp")).subquery()
-        )
+        stamped = rows.add_columns(sa.column("xmin").label("stamp")).subquery()
+        self._changes = sa.select(_CHANGES).select_from(stamped)
         self._snapshot, self._rows = "", dict[Any, tuple[str, int]]()
         self.by_id: dict[str, tuple[Any, int]] = {}
         self.version = self.last_key = 0

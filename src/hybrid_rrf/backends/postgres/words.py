@@ -77,17 +77,6 @@ class Statistics(NamedTuple):
     holding: Mapping[str, float]  # the number of rows with each lexeme
 
 
-class Term(NamedTuple):
-    """One of a query's lexemes."""
-
-    quoted: str  # as a tsquery
-    repeats: float
-    stem: str  # how its words start
-
-
-Terms = Mapping[str, Term]
-
-
 class Words:
     """Searches the text of the rows of a query from `Table.select`.
 
@@ -135,22 +124,21 @@ class Words:
 
     def _search(self, query: str, codes: dict[str, float], count: int, session: Session) -> Any:
         *_, listed, hides_rows, is_few = session.execute(self._analysis, {"query": query}).one()
-        plain = spelling.unaccented(spelling.normalized(query))
-        terms = {
-            lexeme: Term(quoted, times / 2, _start_of(bare, plain))
-            for lexeme, quoted, times, bare in listed or ()
-        }
+        plain = spelling.unaccented(spelling.normalized(query).replace("ß", " "))
+        quoted = {lexeme: sql for lexeme, sql, *_ in listed or ()}
+        repeats = {lexeme: times / 2 for lexeme, _, times, _ in listed or ()}
+        stems = {lexeme: _start_of(bare, plain) for lexeme, *_, bare in listed or ()}
         # Postgres uses no text index under row-level security, and what one request may see must
         # not shape another's scores. So there, one pass samples and one scores.
         scans = hides_rows or not self._index.is_indexed
-        statistics = self._sampled(session, terms) if scans else self._counted(session, terms)
+        statistics = self._sampled(session, stems) if scans else self._counted(session, quoted)
         total, size, holding = statistics
-        weights = {one: terms[one].repeats * idf(n, total) for one, n in sorted(holding.items())}
+        weights = {one: repeats[one] * idf(n, total) for one, n in sorted(holding.items())}
         lexemes = sorted(weights, key=weights.__getitem__, reverse=True)[:_MOST_TERMS]
-        shares = {terms[lexeme].quoted: holding[lexeme] / total for lexeme in lexemes}
+        shares = {quoted[lexeme]: holding[lexeme] / total for lexeme in lexemes}
         values = {
             "lexemes": lexemes,
-            "stems": [terms[lexeme].stem for lexeme in lexemes],
+            "stems": [stems[lexeme] for lexeme in lexemes],
             "weights": [weights[lexeme] for lexeme in lexemes],
             "a_byte": _K1 * _B / size,
             "codes": list(codes),
@@ -186,17 +174,19 @@ class Words:
         best = best.order_by(sa.text("merit DESC NULLS LAST, key")).limit(sa.bindparam("count"))
         return as_text(best).add_columns(sa.text(f"merit - {bonus} AS score"))
 
-    def _counted(self, session: Session, terms: Terms, is_new: bool = False) -> Statistics:
+    def _counted(
+        self, session: Session, quoted: dict[str, str], is_new: bool = False
+    ) -> Statistics:
         """A sample that is kept for a while, with the rare lexemes counted now."""
         sample = recent(self._table, "statistics", partial(self._sample, session), patience=1000)
         a_row = max(1, sample.total / _SAMPLE)  # how many rows each of the sample stands for
-        holding = {lexeme: sample.holding.get(lexeme, 0) for lexeme in terms}
+        holding = {lexeme: sample.holding.get(lexeme, 0) for lexeme in quoted}
         if rare := [lexeme for lexeme, n in holding.items() if n < _COMMON * a_row]:
-            counts = session.scalars(self._counts, {"terms": [terms[t].quoted for t in rare]}).all()
+            counts = session.scalars(self._counts, {"terms": [quoted[t] for t in rare]}).all()
             for lexeme, n in zip(rare, counts, strict=True):
                 if n > 10 * (holding[lexeme] + a_row) and not is_new:  # the table has grown
                     memo(self._table).clear()
-                    return self._counted(session, terms, is_new=True)
+                    return self._counted(session, quoted, is_new=True)
                 holding[lexeme] = n if n < _MOST_COUNTED else max(n, holding[lexeme] + a_row)
         holding = {lexeme: n for lexeme, n in holding.items() if n}
         return Statistics(max([sample.total, *holding.values()]), sample.size, holding)
@@ -217,13 +207,13 @@ class Words:
         rows = session.execute(some(percent, size, sa.func.tsvector_to_array(self._words))).all()
         return _statistics(rows, 100 / percent)
 
-    def _sampled(self, session: Session, terms: Terms) -> Statistics:
+    def _sampled(self, session: Session, stems: dict[str, str]) -> Statistics:
         """The first rows that this request may see."""
         held = f"octet_length(text), ARRAY(SELECT lexeme FROM ({self._held}) h WHERE times >= 1)"
         query = sa.select(sa.text(held)).select_from(self._rows.limit(_SAMPLE).subquery())
-        values = {"lexemes": list(terms), "stems": [term.stem for term in terms.values()]}
+        values = {"lexemes": list(stems), "stems": list(stems.values())}
         sample = _statistics(session.execute(query, values).all(), 1)
-        return sample._replace(holding={one: sample.holding.get(one, 1) for one in terms})
+        return sample._replace(holding={one: sample.holding.get(one, 1) for one in stems})
 
     def _scores(self, rows: Sequence[Any], query: str, statistics: Statistics) -> list[float]:
         """BM25 by our own analysis, for rows that Postgres could only score roughly."""

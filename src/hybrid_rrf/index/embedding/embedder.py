@@ -44,7 +44,6 @@ class Embedder:
         return self._run(self.embed_documents, texts)
 
     def query(self, text: str) -> Array:
-        """A query's vector."""
         return np.asarray(self._run(self.embed_queries, [text])[0])
 
     def queries(self, texts: Sequence[str]) -> list[Array] | None:

@@ -50,11 +50,9 @@ class LocalModel:
         self.query_prefix, self.passage_prefix = prefixes_of(name) if prefixes else ("", "")
 
     def documents(self, texts: Sequence[str]) -> list[Any]:
-        """A vector for each passage."""
         return self._vectors(self._model().passage_embed, self.passage_prefix, texts)
 
     def queries(self, texts: Sequence[str]) -> list[Any]:
-        """A vector for each query."""
         return self._vectors(self._model().query_embed, self.query_prefix, texts)
 
     def windows(self, text: str, prefix: str) -> list[str]:

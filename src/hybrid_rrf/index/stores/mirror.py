@@ -9,10 +9,9 @@ from typing import Any
 
 from hybrid_rrf.backends.protocol import Backend, Watched
 from hybrid_rrf.backends.search import nearest_eligible
-from hybrid_rrf.core.chunks import Chunk
+from hybrid_rrf.core.chunks import Chunk, node_fields
 from hybrid_rrf.core.concurrency import ForkSafeLock, start
 from hybrid_rrf.core.legs import Ranking
-from hybrid_rrf.core.nodes import node_fields
 from hybrid_rrf.filters.tree import Filter, passes, typed
 from hybrid_rrf.index.protocol import IndexSettings
 from hybrid_rrf.index.stores.memory.store import MemoryStore

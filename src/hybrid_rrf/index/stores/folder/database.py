@@ -19,7 +19,6 @@ _UNFINISHED_NAME = f"{FILE_NAME}-new"
 
 
 def is_index(folder: Path) -> bool:
-    """Whether a folder holds an embedded index."""
     return (folder / FILE_NAME).is_file()
 
 

@@ -68,7 +68,6 @@ class Table:
         return Row(self.numbers[at], self.ids[at], *self.contents[at], vector)
 
     def chunk(self, at: int) -> Chunk:
-        """A row as a new chunk."""
         return _chunk(self.ids[at], *self.contents[at])
 
 
@@ -90,7 +89,6 @@ class Snapshot:
 
     @cached_property
     def count(self) -> int:
-        """The number of chunks."""
         return int(np.count_nonzero(self.alive))
 
     @property
@@ -140,7 +138,6 @@ class Snapshot:
         return self.table.ids_of(self.select(ids, where))
 
     def chunks(self, rows: Iterable[int], vectors: bool) -> Iterator[Chunk]:
-        """The chunks in some rows."""
         for row in rows:
             chunk = self.table.chunk(row)
             if vectors and self.dimension:
@@ -172,11 +169,9 @@ class Snapshot:
         return [None if row is None else self.table.chunk(row) for row in map(self.row_of, ids)]
 
     def lexical(self, request: Request) -> Ranking:
-        """The best eligible chunks by BM25."""
         return exact_first(self._by_terms, self.analyzer, request, self.settings.search_metadata)
 
     def semantic(self, vector: Array, request: Request) -> Ranking:
-        """The eligible chunks nearest to a vector."""
         if self.dimension is None:
             return Ranking([], source=self.fetch)
         check_dimension(vector, self.dimension)
