@@ -40,9 +40,8 @@ _SEARCHES = """
     parse_to_query_result parse_documents_from_search_results db_rows_to_query_result
     Chroma__query_collection PGVector__query_collection PGVector__aquery_collection
 """
-_SEARCH_METHODS = {
-    prefix + name for name in _SEARCHES.split() for prefix in ("", "a", "_", "_a", "_async_")
-}
+_PREFIXES = "", "a", "_", "_a", "_async_"
+_SEARCH_METHODS = {prefix + name for name in _SEARCHES.split() for prefix in _PREFIXES}
 
 
 def backend_for(source: Any) -> Backend | None:

@@ -1,4 +1,4 @@
-"""What each command does."""
+"""What each command does, and how it prints a search result."""
 
 import json
 import os
@@ -9,10 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
 import hybrid_rrf
 from hybrid_rrf.core import pipeline
 from hybrid_rrf.core.plan import Options, Plan
+from hybrid_rrf.core.results import Hit, SearchResult
 from hybrid_rrf.core.settings import Settings, unpack_settings
 from hybrid_rrf.errors import FilterError, require
 from hybrid_rrf.files.documents import digest
@@ -23,9 +28,12 @@ from hybrid_rrf.index.embedding.embedder import Embedder
 from hybrid_rrf.index.embedding.local_model import DEFAULT_MODEL
 from hybrid_rrf.index.hybrid_index import HybridIndex
 from hybrid_rrf.index.stores.folder.database import is_index
+from hybrid_rrf.lexical.analysis import Analyzer
 from hybrid_rrf.utils.rendering import printable
 
 _RANKING = ("k", "c", "settings")
+_EXCERPT, _LEAD_IN, _MOST_MATCHES = 200, 6, 8
+_PUNCTUATION = ".,;:!?()[]{}<>\"'`*"
 
 
 def search(arguments: Namespace) -> None:
@@ -41,7 +49,7 @@ def search(arguments: Namespace) -> None:
         names = ("id", "text", "score", "metadata")
         print(json.dumps([{n: getattr(hit, n) for n in names} for hit in result], indent=2))
     else:
-        from hybrid_rrf.cli.table import print_result
+        from hybrid_rrf.cli.commands import print_result
 
         print_result(result, corpus.settings.language)
 
@@ -175,3 +183,43 @@ def _form(value: str | float) -> str:
 
 def _warn(warning: str) -> None:
     print(printable(warning), file=sys.stderr)
+
+
+def print_result(result: SearchResult, language: str) -> None:
+    """Each hit with each leg's rank and the words that matched, then the notice."""
+    console, analyzer = Console(highlight=False), Analyzer(language)
+    numbers = [Column(name, justify="right", no_wrap=True) for name in ("#", "score", *result.legs)]
+    table = Table(*numbers, Column("chunk", overflow="fold"), box=box.HORIZONTALS, show_lines=True)
+    terms = set(analyzer.query(result.query).terms)
+    for hit in result:
+        votes = hit.metadata["rrf_legs"]
+        ranks = [str(votes[leg]["rank"]) if leg in votes else "-" for leg in result.legs]
+        chunk = _describe(hit, result.query, terms, analyzer)
+        table.add_row(str(hit.rank), f"{hit.score:.4f}", *ranks, chunk)
+    console.print(table if result else "Nothing was found.")
+    weights = ", ".join(f"{name} {weight:g}" for name, weight in result.fusion.weights.items())
+    console.print(Text(f"This is a {result.notice}.", "bold"))
+    console.print(Text(f"score = {result.rule}: {weights}", "dim"))
+    for note in result.all_notes():
+        console.print(Text(printable(f"Note: {note}")))
+
+
+def _describe(hit: Hit, query: str, terms: set[str], analyzer: Analyzer) -> Text:
+    words = printable(hit.text).split()
+    shared = [terms.intersection(analyzer.terms(word)) for word in words]
+    best = max(range(len(words)), key=lambda at: len(shared[at]), default=0)
+    start = 0 if len(" ".join(words[: best + 1])) < _EXCERPT else max(best - _LEAD_IN, 0)
+    excerpt = Text(" ").join(
+        Text(word, "bold yellow" if found else "")
+        for word, found in list(zip(words, shared, strict=True))[start : start + _EXCERPT]
+    )
+    excerpt.truncate(_EXCERPT, overflow="ellipsis")
+    source, page = str(hit.metadata.get("source", "")), hit.metadata.get("page")
+    place = hit.id if hit.id.startswith(source) else f"{hit.id}, {source}"
+    heading = printable(place if page is None else f"{place}, page {page}")
+    cell = Text.assemble((heading, "bold cyan"), "\n", "…" if start else "", excerpt)
+    held = set().union(*shared)
+    asked = (word for word in query.split() if held.intersection(analyzer.terms(word)))
+    if matched := list(dict.fromkeys(word.strip(_PUNCTUATION) for word in asked)):
+        cell.append(printable(f"\nmatched: {', '.join(matched[:_MOST_MATCHES])}"), "dim")
+    return cell

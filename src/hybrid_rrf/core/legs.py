@@ -69,9 +69,7 @@ class Ranking:
     boost: float = 1.0
 
     @classmethod
-    def of(
-        cls, chunks: Sequence[Chunk], scores: Sequence[float] | None = None, **more: Any
-    ) -> Self:
+    def of(cls, chunks: Sequence[Chunk], scores: Iterable[Any] | None = None, **more: Any) -> Self:
         """A ranking of chunks that are already at hand."""
         listed = None if scores is None else list(scores)  # they may be an array
         return cls([chunk.id or "" for chunk in chunks], listed, hits=chunks, **more)
@@ -97,7 +95,6 @@ class Ranking:
         return self.source(self.ids[:count]) if self.source else self.hits[:count]
 
     def first(self, count: int) -> "Ranking":
-        """The ranking down to a depth."""
         return self if count >= len(self.ids) else self.keep(range(count))
 
     def keep(self, positions: Sequence[int]) -> "Ranking":

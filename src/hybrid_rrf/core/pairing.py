@@ -108,7 +108,6 @@ def twins_among(chunks: Iterable[Chunk], others: Iterable[Chunk]) -> dict[int, C
 
 
 def keyed_id(chunk: Chunk, id_key: IdKey, leg: str) -> str:
-    """The id that `id_key` names."""
     value = id_key(chunk) if callable(id_key) else chunk.fields.get(str(id_key))
     if value is None or value == "":
         raise ValueError(

@@ -38,7 +38,6 @@ class BM25Leg(Leg):
         raise NotImplementedError
 
     def chunk_at(self, row: int) -> Chunk:
-        """One of the chunks."""
         raise NotImplementedError
 
     def search(self, request: Request) -> Ranking:

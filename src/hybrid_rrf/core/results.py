@@ -33,8 +33,7 @@ def annotate(fused: Fused, chunk: Chunk, fusion: Fusion, rule: str, notes: Seque
         listed = fusion.lists[name]
         score = listed.scores[vote["rank"] - 1] if listed.scores else None
         legs[name] = vote | {"score": score, "score_kind": listed.score_kind}
-        if listed.searched_in:
-            legs[name]["searched_in"] = listed.searched_in
+        legs[name] |= {"searched_in": listed.searched_in} if listed.searched_in else {}
     metadata = copy_metadata(chunk.metadata)
     metadata.pop("rrf_notes", None)
     metadata |= {"rrf_notice": NOTICE, "rrf_id": fused.id, "rrf_rank": fused.rank}

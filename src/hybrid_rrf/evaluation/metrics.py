@@ -73,7 +73,6 @@ class Difference:
 
     @classmethod
     def of(cls, differences: Array) -> "Difference":
-        """From one difference for each query."""
         count, mean = len(differences), float(differences.mean())
         if count < FEWEST_QUERIES:
             return cls(mean, -1.0, 1.0, count)

@@ -39,7 +39,6 @@ class Tuning:
         self.settings.save(path)
 
     def to_dict(self) -> dict[str, Any]:
-        """The outcome as JSON's types."""
         scores = {}
         for kind, gain in self.gains.items():
             now, later = self.current[kind], self.current[kind] + gain.mean

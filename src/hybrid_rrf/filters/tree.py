@@ -142,7 +142,6 @@ class Not:
     part: "Filter"
 
     def matches(self, fields: Mapping[str, Any]) -> bool:
-        """Whether a chunk with these fields is eligible."""
         return not self.part.matches(fields)
 
 
@@ -154,7 +153,6 @@ class Group:
     parts: frozenset["Filter"]
 
     def matches(self, fields: Mapping[str, Any]) -> bool:
-        """Whether a chunk with these fields is eligible."""
         return (all if self.needs_all else any)(part.matches(fields) for part in self.parts)
 
 
@@ -195,7 +193,6 @@ def conjuncts(where: Filter | None) -> Iterable[Filter]:
 
 
 def conditions_of(where: Filter) -> list[Condition]:
-    """The conditions in a filter, at any level."""
     if isinstance(where, Condition):
         return [where]
     parts = [where.part] if isinstance(where, Not) else where.parts

@@ -47,7 +47,6 @@ class Replacement:
                 self._derived.append(chunk)
 
     def ids(self) -> list[str]:
-        """The ids of the `replaced` chunks."""
         return [str(chunk.id) for chunk in self.replaced()]
 
     def replaced(self, vectors: bool = False) -> Iterator[Chunk]:

@@ -12,7 +12,7 @@ import regex
 import Stemmer
 
 from hybrid_rrf.core import spelling
-from hybrid_rrf.core.stop_words import STOP_WORDS
+from hybrid_rrf.core.spelling import STOP_WORDS
 
 _MAX_LENGTH = 128  # longer tokens are encoded data; their start is enough to find them by
 _CACHED_WORDS = 100_000
@@ -158,7 +158,6 @@ class Analyzer:
         return [term for term in self.terms(text) if term[0] != STOP]
 
     def terms(self, text: str) -> list[str]:
-        """A text's terms, in order."""
         return [term for word in words_of(text) for term in self.terms_of(word)]
 
     def document(self, text: str) -> list[str]:

@@ -39,7 +39,6 @@ def definer(thing: Any, method: str) -> Any:
 
 
 def parameters(thing: Any, method: str) -> Mapping[str, inspect.Parameter]:
-    """The parameters that a method declares."""
     # From the class, since LangChain's wrappers pass other names on to what they wrap.
     function = getattr(type(thing), method, None)
     return _signature(function).parameters if callable(function) else {}

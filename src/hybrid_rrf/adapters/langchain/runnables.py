@@ -17,10 +17,9 @@ from langchain_core.runnables.config import (
 )
 from langchain_core.runnables.configurable import DynamicRunnable
 
-from hybrid_rrf.adapters.depth import ranking_of
 from hybrid_rrf.adapters.known import ASYNC_SEARCH, SEARCH, Kind, kind_of, wrapped_in
 from hybrid_rrf.adapters.restrictions import FILTER_NAMES, FilteredLeg, RewrittenLeg, read_arguments
-from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg
+from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg, ranking_of
 from hybrid_rrf.core.chunks import Chunk
 from hybrid_rrf.core.concurrency import called_from_async, off_loop, wait_for
 from hybrid_rrf.core.legs import Leg, Ranking, Request, Restriction
@@ -150,7 +149,6 @@ def search_as_run(name: str, leg: Leg, request: Request, config: RunnableConfig)
 
 
 def to_documents(chunks: Iterable[Chunk | None]) -> list[Document]:
-    """A document for each chunk that is there."""
     documents = [Document(c.text, id=c.id, metadata=c.metadata) for c in chunks if c is not None]
     for document in documents:
         if "rrf_notice" in document.metadata:  # the constructor would make it a plain dictionary

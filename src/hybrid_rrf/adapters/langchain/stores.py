@@ -10,10 +10,9 @@ from typing import Any
 from langchain_core.embeddings import Embeddings
 
 from hybrid_rrf.adapters.bm25 import RankBM25Leg
-from hybrid_rrf.adapters.depth import ranking_of
 from hybrid_rrf.adapters.known import PARENTS, Kind, kind_of
 from hybrid_rrf.adapters.langchain.runnables import BoundLeg, LangChainLeg, is_bound
-from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg
+from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg, ranking_of
 from hybrid_rrf.adapters.vector import BackendLeg, StoreRetrieverLeg, VectorSearch
 from hybrid_rrf.backends.protocol import Assisting
 from hybrid_rrf.backends.registry import backend_for_leg

@@ -14,11 +14,10 @@ from llama_index.core.vector_stores import FilterOperator, MetadataFilter, Metad
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
 from hybrid_rrf.adapters.bm25 import LlamaBM25Leg
-from hybrid_rrf.adapters.depth import ranking_of
 from hybrid_rrf.adapters.known import Kind, kind_of
 from hybrid_rrf.adapters.llama_index.nodes import stored_node
 from hybrid_rrf.adapters.restrictions import RewrittenLeg, read_filter
-from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg
+from hybrid_rrf.adapters.retriever import Adapt, RetrieverLeg, ranking_of
 from hybrid_rrf.adapters.vector import BackendLeg, StoreRetrieverLeg, VectorSearch
 from hybrid_rrf.backends.protocol import Assisting
 from hybrid_rrf.backends.pushdown import plain_equalities

@@ -123,7 +123,6 @@ class Snapshot:
         return new
 
     def rows_of(self, ids: Iterable[str]) -> list[int]:
-        """The rows of those ids that are here."""
         return [row for row in map(self.row_of, ids) if row is not None]
 
     def select(self, ids: Sequence[str] | None, where: Filter | None) -> list[int]:
@@ -134,7 +133,6 @@ class Snapshot:
         return [row for row in self.rows_of(dict.fromkeys(ids)) if not mask or mask.flags[row]]
 
     def ids(self, ids: Sequence[str] | None = None, where: Filter | None = None) -> list[str]:
-        """The ids in the rows that `select` gives."""
         return self.table.ids_of(self.select(ids, where))
 
     def chunks(self, rows: Iterable[int], vectors: bool) -> Iterator[Chunk]:
@@ -165,7 +163,6 @@ class Snapshot:
         return mask
 
     def fetch(self, ids: Sequence[str]) -> list[Chunk | None]:
-        """The chunk under each id, or None."""
         return [None if row is None else self.table.chunk(row) for row in map(self.row_of, ids)]
 
     def lexical(self, request: Request) -> Ranking:
