@@ -4,11 +4,14 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import chromadb
 import platformdirs
 import pytest
+import sqlalchemy as sa
+from backends.postgres_server import URL, Database
 from hypothesis import HealthCheck, settings
 from support import QUIET, new_name
 
@@ -80,3 +83,16 @@ def no_garbage_collection():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture(scope="module")
+def database():
+    """A database of its own on the test Postgres."""
+    url, name = sa.make_url(URL), f"test_{uuid.uuid4().hex}"
+    server = sa.create_engine(url.set(drivername="postgresql+psycopg"), poolclass=sa.NullPool)
+    with server.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.execute(sa.text(f"CREATE DATABASE {name}"))
+        try:
+            yield Database(url.set(database=name))
+        finally:
+            connection.execute(sa.text(f"DROP DATABASE {name} WITH (FORCE)"))

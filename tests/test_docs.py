@@ -9,6 +9,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from backends.postgres_server import needs_postgres
 from nbclient import NotebookClient
 
 from hybrid_rrf.cli.main import main
@@ -31,11 +32,19 @@ def clone(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples_print_what_the_page_shows(page, clone, request):
-    program = "\n".join(blocks(page, "python"))
+    program = "\n".join(block for block in blocks(page, "python") if "DATABASE_URL" not in block)
     if "HYBRID_RRF_OPENSEARCH_URL" in program:
         request.getfixturevalue("opensearch")
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert printed == "".join(blocks(page, "text"))
+
+
+@needs_postgres
+def test_the_postgres_examples_run(database, monkeypatch):
+    examples = [b for b in blocks(ROOT / "docs/add-bm25.md", "python") if "DATABASE_URL" in b]
+    assert len(examples) == 2
+    monkeypatch.setenv("DATABASE_URL", database.with_driver("psycopg"))
+    subprocess.run([sys.executable, "-c", "\n".join(examples)], check=True)
 
 
 def test_the_commands_examples_succeed(clone):

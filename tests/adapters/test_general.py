@@ -49,7 +49,7 @@ from store_suite import nodes_of
 from support import Fixed, P, WordEmbedding, WordEmbeddings, fixed, ids, notes
 
 from hybrid_rrf import FilterError, HybridRRFRetriever, LegError, llama_index
-from hybrid_rrf.adapters import as_leg, reach
+from hybrid_rrf.adapters import as_leg, known
 from hybrid_rrf.langchain import RankBM25Retriever
 
 MANY = [
@@ -227,9 +227,9 @@ def test_a_filter_is_found_inside_llama_indexs_tools_and_engines(hold, use):
 
 
 def test_llama_indexs_nodes_are_not_searched_for_retrievers(monkeypatch):
-    read, attributes = [], reach._attributes
+    read, attributes = [], known._attributes
     monkeypatch.setattr(
-        reach, "_attributes", lambda *it: read.append(type(it[0])) or attributes(*it)
+        known, "_attributes", lambda *it: read.append(type(it[0])) or attributes(*it)
     )
     beside_bm25(Holding(held=nodes_of(MANY), use=lambda held, query: held[:1])).invoke("pump")
     assert Holding in read and TextNode not in read

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from lancedb.index import FTS
 from lancedb.query import MatchQuery
 
 from hybrid_rrf.backends.metrics import COSINE, EUCLIDEAN, INNER_PRODUCT, Metric
@@ -71,8 +70,9 @@ class LanceBackend(Backend, TextSearch, Watched):
         if self._store._table is None:
             raise StoreError("The store has no table yet. Add a node to it, and then try again.")
         if not self.has_text_index():
-            config = FTS(language=(language or "english").title())
-            self._latest().create_index(self._store.text_key, config=config)
+            # Older releases have only this form of the call.
+            options = {"language": (language or "english").title(), "use_tantivy": False}
+            self._latest().create_fts_index(self._store.text_key, **options)
 
     def get(self, ids: Sequence[str], vectors: bool = False) -> Iterator[Chunk]:
         for page in pages(filter(is_sendable, ids), _PAGE):
