@@ -49,7 +49,8 @@ class Plan:
 
     def __init__(self, legs: Mapping[str, Leg], options: Options) -> None:
         _check(legs, options)
-        self.legs, self.options, self.keys = legs, options, as_place_keys(options.place_keys)
+        self.legs, self.options, keys = legs, options, options.place_keys
+        self.keys = keys if isinstance(keys, PlaceKeys) else as_place_keys(keys)
         self.settings = given = Settings(**{n: getattr(options, n) for n in settings.SETTING_NAMES})
         self.weights = given.leg_weights(names := list(legs))
         self.active = {name: leg for name, leg in legs.items() if self.weights[name]}

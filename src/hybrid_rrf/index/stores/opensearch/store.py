@@ -102,7 +102,6 @@ class OpenSearchStore(Store):
         self.cluster.call("indices.refresh")
 
     def terms_of(self, chunk: Chunk) -> list[str]:
-        """The terms by which a chunk is found."""
         return self.analyzer.document(searched_text(chunk, self.search_metadata))
 
     def dimension(self) -> int | None:
