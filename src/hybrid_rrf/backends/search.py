@@ -51,9 +51,9 @@ class Answers(Remote):
         return replace(ranking, hits=(), source=self, filtered=True, made_up_ids=False)
 
     def _fetch(self, ids: Sequence[str]) -> Iterable[Chunk]:
-        at_hand = [self._sources[id_]([id_])[0] for id_ in ids if id_ in self._sources]
-        others = [id_ for id_ in ids if id_ not in self._sources]
-        return [*filter(None, at_hand), *(self._backend.get(others) if others else ())]
+        for source in set(map(self._sources.get, ids)):
+            wanted = [id_ for id_ in ids if self._sources.get(id_) is source]
+            yield from filter(None, (source or self._backend.get)(wanted))
 
 
 def ranking_by_id(
@@ -186,13 +186,13 @@ def as_set_up(backend: Any, vector: Callable[[], Array], request: Request) -> Ra
 def _matching(backend: TextSearch, request: Request) -> Ranking:
     where = request.filter
     ranking = backend.matching(request.query, request.depth, where)
-    if where is None or ranking.filtered or len(ranking.ids) < request.depth:
-        return ranking if where is None or ranking.filtered else ranking.passing(where)
+    if where is None or ranking.filtered:
+        return ranking
 
     def fetch(count: int) -> Ranking:
         return ranking if count == request.depth else backend.matching(request.query, count, where)
 
-    ranking = widen(fetch, request, _MOST_SIFTED)
+    ranking = widen(fetch, request, _MOST_SIFTED) if len(ranking.ids) >= request.depth else ranking
     kept = ranking.passing(where)
     is_cut = len(kept.ids) < request.depth and len(ranking.ids) >= _MOST_SIFTED
     return replace(kept, notes=[_MAY_MISS]) if is_cut else kept
